@@ -1,0 +1,1 @@
+"""The audits, mitigations, families and cohort formats that ship with vlmharden."""

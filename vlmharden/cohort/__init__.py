@@ -1,0 +1,1 @@
+"""Cohorts: reading them, checking them and splitting them by patient."""
