@@ -1,0 +1,48 @@
+"""Which of a repository's files a checkpoint needs, and their digests."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+_SIDE_FILE = re.compile(
+    r".*\.(json|txt|md|model|spm|vocab|tiktoken|ya?ml|py)|(licen[cs]e|notice|copying|readme).*", re.IGNORECASE
+)
+_SHARDS = r"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?"
+_LAYOUTS = (
+    _SHARDS.format(stem="model", suffix="safetensors"),
+    _SHARDS.format(stem="pytorch_model", suffix="bin"),
+    r"open_clip_model\.safetensors",
+    r"open_clip_pytorch_model\.bin",
+)
+"""Alternative copies of the same weights, the preferred one first."""
+_COPY = re.compile(r"(open_clip_)?(pytorch_)?model[.-]")
+_NOT_A_TOWER = re.compile(r"optimizer|scheduler|scaler|rng_state|training_args|openvino|tf_model|flax_model")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+
+
+def weight_files(names: Iterable[str]) -> list[str]:
+    """One copy of the weights with its shard index, and one of each tower that is kept in its own file."""
+    names = [name for name in names if "/" not in name]
+    layouts = ([name for name in names if re.fullmatch(layout, name)] for layout in _LAYOUTS)
+    main = next(filter(None, layouts), [])
+    towers: dict[str, str] = {}
+    for suffix in _WEIGHT_SUFFIXES:
+        for name in names:
+            if name.endswith(suffix) and not _NOT_A_TOWER.match(name) and not (main and _COPY.match(name)):
+                towers.setdefault(name.removesuffix(suffix), name)
+    return sorted([*main, *towers.values()])
+
+
+def side_files(names: Iterable[str]) -> list[str]:
+    """Top-level configuration, tokenizer, licence and code files. Code is only ever copied, never run."""
+    return sorted(
+        name
+        for name in names
+        if "/" not in name and _SIDE_FILE.fullmatch(name) and not name.endswith(".index.json")
+    )
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
