@@ -8,3 +8,14 @@ from .plugin import Options as Options
 
 __version__: str
 from .hookspecs import Register as Register
+from .checkpoint.checkpoint import Checkpoint as Checkpoint
+from .checkpoint.checkpoint import Family as Family
+from .checkpoint.side_files import parse_json as parse_json
+from .checkpoint.side_files import read_side_files as read_side_files
+from .checkpoint.side_files import side_files_folder as side_files_folder
+from .checkpoint.towers import Head as Head
+from .checkpoint.towers import ImageTower as ImageTower
+from .checkpoint.towers import TextTower as TextTower
+from .checkpoint.towers import Tokens as Tokens
+from .checkpoint.weights import Weights as Weights
+from .checkpoint.weights import read_weights as read_weights

@@ -1,0 +1,59 @@
+"""CLIP, its fine-tunes such as PubMedCLIP, and VisionTextDualEncoder."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from vlmharden import Head
+from vlmharden_builtin.families import stock
+from vlmharden_builtin.families.transformers_layout import TransformersFamily
+
+
+class Clip(TransformersFamily):
+    """CLIP, PubMedCLIP and VisionTextDualEncoder, as transformers saves them."""
+
+    name = "clip"
+    model_classes: ClassVar[Mapping[str, str]] = {
+        "clip": "CLIPModel",
+        "vision-text-dual-encoder": "VisionTextDualEncoderModel",
+    }
+    text_arguments = "padding=True"
+
+    def split_image_side(self, model: Any) -> tuple[nn.Module, Head]:
+        head = Head(model.visual_projection, {"projection": "visual_projection"})
+        return PooledImages(model.vision_model), head
+
+    def split_text_side(self, model: Any, pad_id: int) -> tuple[nn.Module, Head]:
+        head = Head(model.text_projection, {"projection": "text_projection"})
+        return _PooledTexts(model.text_model, pad_id), head
+
+    def token_limit(self, model: Any, tokenizer: Any) -> int:
+        # RoBERTa numbers its positions from after the padding id.
+        table = getattr(model.text_model.embeddings, "position_embeddings", None)
+        reserved = 0 if table is None or table.padding_idx is None else table.padding_idx + 1
+        return int(super().token_limit(model, tokenizer) - reserved)
+
+
+class PooledImages(nn.Module):
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, batch: list[Tensor]) -> Tensor:
+        pixels = torch.stack(batch).to(stock.device_of(self))
+        pooled: Tensor = self.encoder(pixel_values=pixels).pooler_output
+        return pooled.flatten(1)
+
+
+class _PooledTexts(nn.Module):
+    def __init__(self, encoder: nn.Module, pad_id: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.pad_id = pad_id
+
+    def forward(self, batch: list[list[int]]) -> Tensor:
+        ids, mask = stock.pad(batch, self.pad_id, max(map(len, batch)), stock.device_of(self))
+        pooled: Tensor = self.encoder(input_ids=ids, attention_mask=mask).pooler_output
+        return pooled

@@ -1,0 +1,86 @@
+"""SigLIP, whose image side has no plain projection and whose text side reads its own padding."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from vlmharden import Head
+from vlmharden_builtin.families import stock
+from vlmharden_builtin.families.clip import PooledImages
+from vlmharden_builtin.families.transformers_layout import TransformersFamily
+
+
+class Siglip(TransformersFamily):
+    """SigLIP, as transformers saves it."""
+
+    name = "siglip"
+    model_classes: ClassVar[Mapping[str, str]] = {"siglip": "SiglipModel"}
+    text_arguments = 'lower-case text, padding="max_length"'
+
+    def split_image_side(self, model: Any) -> tuple[nn.Module, Head]:
+        pooling = model.vision_model.head
+        projection = nn.utils.skip_init(nn.Linear, *pooling.attention.out_proj.weight.shape)
+        projection.load_state_dict(pooling.attention.out_proj.state_dict())
+        stored_as = {
+            "projection": "vision_model.head.attention.out_proj",
+            "after.layernorm": "vision_model.head.layernorm",
+            "after.mlp": "vision_model.head.mlp",
+        }
+        head = Head(projection, stored_as, after=_ResidualMlp(pooling.layernorm, pooling.mlp))
+        model.vision_model.head = _AttentionUpToProjection(pooling)
+        return PooledImages(model.vision_model), head
+
+    def split_text_side(self, model: Any, pad_id: int) -> tuple[nn.Module, Head]:
+        head = Head(model.text_model.head, {"projection": "text_model.head"})
+        model.text_model.head = nn.Identity()
+        length = model.config.text_config.max_position_embeddings
+        return _LastPosition(model.text_model, pad_id, length), head
+
+    def normalise(self, text: str) -> str:
+        return text.lower()
+
+
+class _AttentionUpToProjection(nn.Module):
+    """The stock attention pooling with the identity for `out_proj`, which belongs to the head."""
+
+    def __init__(self, pooling: Any) -> None:
+        super().__init__()
+        self.probe = pooling.probe
+        self.attention = deepcopy(pooling.attention)
+        nn.init.eye_(self.attention.out_proj.weight)
+        nn.init.zeros_(self.attention.out_proj.bias)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        pooled: Tensor = self.attention(self.probe.expand(len(tokens), -1, -1), tokens, tokens)[0]
+        return pooled[:, 0]
+
+
+class _ResidualMlp(nn.Module):
+    def __init__(self, layernorm: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.layernorm = layernorm
+        self.mlp = mlp
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.add(hidden, self.mlp(self.layernorm(hidden)))
+
+
+class _LastPosition(nn.Module):
+    """SigLIP was trained at full length with no mask, and pools the last position, usually a pad.
+
+    Any other padding gives plausible embeddings that link far worse, which would pass for privacy.
+    """
+
+    def __init__(self, encoder: nn.Module, pad_id: int, length: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.pad_id = pad_id
+        self.length = length
+
+    def forward(self, batch: list[list[int]]) -> Tensor:
+        ids, _ = stock.pad(batch, self.pad_id, self.length, stock.device_of(self))
+        pooled: Tensor = self.encoder(input_ids=ids).pooler_output
+        return pooled

@@ -1,0 +1,106 @@
+"""What the families that transformers itself loads have in common."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+
+from vlmharden import (
+    Checkpoint,
+    Family,
+    Head,
+    ImageTower,
+    TextTower,
+    Tokens,
+    Weights,
+    parse_json,
+    read_side_files,
+    read_weights,
+)
+from vlmharden_builtin.families import stock
+
+
+class TransformersFamily(Family):
+    model_classes: ClassVar[Mapping[str, str]]
+    """The stock class for each `model_type` in config.json."""
+    text_arguments: ClassVar[str]
+    """What the stock processor must be told, for the model card's example."""
+    revision: ClassVar[int] = 1
+    """Raised whenever the family computes features in a new way, so that cached ones are not reused."""
+
+    @abstractmethod
+    def split_image_side(self, model: Any) -> tuple[nn.Module, Head]:
+        """The backbone and the head."""
+
+    @abstractmethod
+    def split_text_side(self, model: Any, pad_id: int) -> tuple[nn.Module, Head]:
+        """The backbone and the head."""
+
+    def token_limit(self, model: Any, tokenizer: Any) -> int:
+        return int(model.config.text_config.max_position_embeddings)
+
+    def normalise(self, text: str) -> str:
+        return text
+
+    def recognises(self, folder: Path) -> bool:
+        config = folder / "config.json"
+        if not config.is_file():
+            return False
+        return parse_json(config.name, config.read_bytes()).get("model_type") in self.model_classes
+
+    def load(self, folder: Path) -> Checkpoint:
+        files = read_side_files(folder, ["config.json", *stock.TOKENIZER_FILES, *stock.PROCESSOR_FILES])
+        candidates = ["model.safetensors", "pytorch_model.bin"]
+        return self.assemble(files, read_weights(folder, candidates, ships_as="model.safetensors"))
+
+    def assemble(self, files: Mapping[str, bytes], weights: Weights) -> Checkpoint:
+        config = parse_json("config.json", files["config.json"])
+        class_name = self.model_classes[config["model_type"]]
+        model, weights = stock.load_model(class_name, config, weights)
+        tokenizer = stock.load_tokenizer(files, model.config.text_config.vocab_size)
+        limit = self.token_limit(model, tokenizer)
+        image_backbone, image_head = self.split_image_side(model)
+        text_backbone, text_head = self.split_text_side(model, tokenizer.pad_token_id or 0)
+
+        def tokenize(texts: Sequence[str]) -> list[Tokens]:
+            return stock.tokenize(tokenizer, [self.normalise(text) for text in texts], limit)
+
+        def digest(side: str, head: Head, preparation: Sequence[str]) -> str:
+            tensors = {name for name in weights.tensors if name.startswith(f"{side}_model.")}
+            return weights.digest(
+                tensors - set(head.stored_tensors()),
+                class_name,
+                self.revision,
+                version("transformers"),
+                {key: value for key, value in config.items() if key.startswith(f"{side}_config")},
+                {name: files[name].hex() for name in preparation if name in files},
+            )
+
+        return Checkpoint(
+            family=self,
+            image=ImageTower(
+                backbone=image_backbone,
+                head=image_head,
+                digest=digest("vision", image_head, stock.PROCESSOR_FILES),
+                prepare=stock.load_image_preparation(files),
+            ),
+            text=TextTower(
+                backbone=text_backbone,
+                head=text_head,
+                digest=digest("text", text_head, stock.TOKENIZER_FILES),
+                tokenize=tokenize,
+            ),
+            weights=weights,
+            files=files,
+            logit_scale=float(model.logit_scale.exp()),
+            library="transformers",
+            loading_code=(
+                f"from transformers import AutoProcessor, {class_name}\n\n"
+                f"model = {class_name}.from_pretrained(source)\n"
+                "processor = AutoProcessor.from_pretrained(source)\n"
+                f"# Call the processor with {self.text_arguments}, truncation=True, max_length={limit}."
+            ),
+        )

@@ -1,0 +1,1 @@
+"""Checkpoints as two frozen backbones and two small heads, and their files."""

@@ -1,0 +1,82 @@
+"""A loaded checkpoint, and the plugin kind that knows how to load one."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self, TypeVar
+
+from vlmharden.checkpoint.side_files import write_side_files
+from vlmharden.checkpoint.towers import Head, ImageTower, TextTower, Tower
+from vlmharden.checkpoint.weights import Weights
+from vlmharden.errors import InputError
+from vlmharden.plugin import Plugin
+
+SomeTower = TypeVar("SomeTower", bound=Tower)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Checkpoint:
+    """Everything that ships, and the two towers that run it in float32."""
+
+    family: "Family"
+    image: ImageTower
+    text: TextTower
+    weights: Weights
+    files: Mapping[str, bytes]
+    """Side files by name. With `weights`, all that an export writes."""
+    logit_scale: float
+    """What the model multiplies cosines by in its own loss."""
+    library: str
+    """The Hub's name for the library that loads it."""
+    loading_code: str
+    """Python that loads both towers from the folder or repository in the variable `source`."""
+
+    def with_heads(self, *, image: Head | None = None, text: Head | None = None) -> Self:
+        """With new heads, rounded to the stored dtype so that later steps see what will ship."""
+        changed = {k: v for head in (image, text) if head for k, v in head.stored_tensors().items()}
+        weights = self.weights.updated(changed)
+        return replace(
+            self, weights=weights, image=_reread(self.image, weights), text=_reread(self.text, weights)
+        )
+
+    def export(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        self.weights.write(folder)
+        write_side_files(self.files, folder)
+
+
+class Family(Plugin):
+    """One checkpoint layout. Nothing else knows a tensor's name."""
+
+    @abstractmethod
+    def recognises(self, folder: Path) -> bool:
+        """Whether the files are in this layout. Must be quick."""
+
+    @abstractmethod
+    def load(self, folder: Path) -> Checkpoint:
+        """Load without running any of the folder's code. A missing tensor is an `InputError` naming it."""
+
+
+def load_checkpoint(folder: Path, families: Sequence[Family]) -> Checkpoint:
+    matching = [family for family in families if family.recognises(folder)]
+    if len(matching) == 1:
+        return matching[0].load(folder)
+    if matching:
+        names = " and ".join(family.name for family in matching)
+        raise InputError(f"The families {names} both claim this checkpoint. Uninstall one of them.")
+    found = ", ".join(sorted(path.name for path in folder.iterdir())[:12]) or "no files"
+    raise InputError(
+        f"The model is in no known layout (it has: {found}). The known families are "
+        f"{', '.join(family.name for family in families)}; give a dual encoder of one of them, "
+        "or install a plugin for this one."
+    )
+
+
+def _reread(tower: SomeTower, weights: Weights) -> SomeTower:
+    head = deepcopy(tower.head)
+    state = head.state_dict()
+    for key, stored in head.tensor_names.items():
+        state[key].copy_(weights.tensors[stored].reshape(state[key].shape))
+    return replace(tower, head=head)

@@ -1,0 +1,70 @@
+"""The files that ship beside the weights. Only listed names are read, so no stray copy of a head survives."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from vlmharden.errors import InputError
+
+_NOTICES = [
+    stem + suffix for stem in ("LICENSE", "LICENCE", "NOTICE", "Notice") for suffix in ("", ".md", ".txt")
+]
+# Where the model once lay on its trainer's disk, and a pointer that would redirect the stock loader.
+_DROPPED_KEYS = {"_name_or_path", "name_or_path", "transformers_weights"}
+
+
+def read_side_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """Those of `names` that exist, and any licence or notice, with local paths taken out of configs."""
+    files = {}
+    for name in [*names, *_NOTICES]:
+        if (folder / name).is_file():
+            content = (folder / name).read_bytes()
+            files[name] = _without_paths(name, content) if name.endswith("config.json") else content
+    return files
+
+
+def parse_json(name: str, content: bytes) -> dict[str, Any]:
+    try:
+        parsed = json.loads(content)
+    except ValueError as error:
+        raise InputError(f"The checkpoint's {name} is not valid JSON ({error}). Restore it.") from error
+    if not isinstance(parsed, dict):
+        raise InputError(f"The checkpoint's {name} is not a JSON object. Restore it.")
+    return parsed
+
+
+def write_side_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+
+
+@contextmanager
+def side_files_folder(files: Mapping[str, bytes]) -> Iterator[Path]:
+    """A temporary folder of just these files, so that a loader cannot lean on one that will not ship."""
+    with TemporaryDirectory() as folder:
+        write_side_files(files, Path(folder))
+        yield Path(folder)
+
+
+def _without_paths(name: str, content: bytes) -> bytes:
+    config = parse_json(name, content)
+    clean = _clean(config)
+    return content if clean == config else json.dumps(clean, indent=2).encode()
+
+
+def _clean(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _clean(item) for key, item in value.items() if not _is_location(key, item)}
+
+
+def _is_location(key: str, value: object) -> bool:
+    if key in _DROPPED_KEYS:
+        return True
+    if not isinstance(value, str):
+        return False
+    absolute = len(value) > 1 and (PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute())
+    return absolute or key.endswith(("_file", "_path", "_dir"))

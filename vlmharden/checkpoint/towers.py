@@ -1,0 +1,71 @@
+"""One side of a dual encoder: input preparation, a frozen backbone and a head."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from PIL.Image import Image
+from torch import Tensor, nn
+
+
+class Head(nn.Module):
+    """Turns one cached vector per input into the embedding: `after(projection(before(features)))`.
+
+    `stored_as` maps each submodule's path here to its path in the checkpoint, such as
+    `{"projection": "text_projection"}`. Each row is handled on its own, which DP training relies on.
+    """
+
+    def __init__(
+        self,
+        projection: nn.Linear,
+        stored_as: Mapping[str, str],
+        *,
+        before: nn.Module | None = None,
+        after: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.before = before or nn.Identity()
+        self.projection = projection
+        self.after = after or nn.Identity()
+        self.tensor_names = {
+            f"{path}.{key}": f"{stored}.{key}"
+            for path, stored in stored_as.items()
+            for key in self.get_submodule(path).state_dict()
+        }
+        self.eval().requires_grad_(False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        embeddings: Tensor = self.after(self.projection(self.before(features)))
+        return embeddings
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """This head's tensors under their names in the checkpoint."""
+        state = self.state_dict()
+        return {stored: state[key] for key, stored in self.tensor_names.items()}
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    """Special tokens included, padding not."""
+    truncated: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tower:
+    backbone: nn.Module
+    """Maps a list of prepared inputs to one feature vector each, on the device that it was moved to."""
+    head: Head
+    digest: str
+    """Changes whenever the backbone's weights or the preparation of inputs do. Keys the feature cache."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ImageTower(Tower):
+    prepare: Callable[[Image], Tensor]
+    """From a decoded 8-bit image, grey or RGB, to the backbone's input. Called from several threads."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TextTower(Tower):
+    tokenize: Callable[[Sequence[str]], list[Tokens]]
+    """The backbone receives the lists of ids, and pads them itself."""

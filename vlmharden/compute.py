@@ -1,0 +1,47 @@
+"""Where the arithmetic runs, and the matrix product that most of it comes down to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+from vlmharden.errors import InputError
+
+# torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which
+# torch also ships, uses it everywhere, at the same precision.
+_USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"There is no device {name}. Set run.device to auto or cpu.")
+    return device
+
+
+def product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`, as `torch.nn.functional.linear` gives it."""
+    tracked = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
+    plain = input.is_cpu and input.dtype == weight.dtype == torch.float32 and input.dim() > 1
+    if _USE_ONEDNN and plain and not tracked and input.numel() and weight.numel():
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight.contiguous(), bias, "none", [], "")
+        return result
+    return linear(input, weight, bias)
+
+
+class FastLinearLayers(TorchFunctionMode):
+    """Within this context, every linear layer runs through `product`."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return (product if func is linear else func)(*args, **(kwargs or {}))

@@ -1,0 +1,1 @@
+"""Running the backbones once, and keeping what they give."""
