@@ -1,0 +1,113 @@
+"""Trains the demo's CLIP model in seconds.
+
+The contrastive loss alone would take minutes. A phantom's ground truth is known, so it also serves as a
+target for both towers, and the patch embedding is fitted to it in closed form.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+from transformers import CLIPImageProcessorPil, CLIPModel, PreTrainedTokenizerFast
+
+from vlmharden.demo.cases import FINDINGS, Cases
+from vlmharden.demo.phantoms import draw
+
+_AFFIRMING = ("{}", "there is {}.", "{} is present.", "findings consistent with {}.")
+_DENYING = ("no {}", "there is no {}.", "{} is absent.", "no evidence of {}.")
+CAPTIONS = {
+    template.format(name.lower()): (index, sign)
+    for sign, templates in ((-1, _DENYING), (1, _AFFIRMING))
+    for template in templates
+    for index, name in enumerate(FINDINGS)
+}
+"""Short texts that teach zero-shot prompts, each with its finding's index and whether it affirms it."""
+
+_BATCH = 96
+_CAPTION_BATCH = 48
+_LEARNING_RATE = 6e-3
+_CONTRASTIVE_WEIGHT = 0.1
+_RIDGE = 0.002
+
+
+def train(
+    model: CLIPModel,
+    tokenizer: PreTrainedTokenizerFast,
+    processor: CLIPImageProcessorPil,
+    cases: Cases,
+    reports: list[str],
+    *,
+    rng: np.random.Generator,
+    steps: int,
+    on_step: Callable[[], None] | None,
+) -> None:
+    width = model.projection_dim
+    images = [Image.fromarray(pixels) for pixels in draw(cases, np.arange(len(cases)), rng)]
+    pixels = processor(images, return_tensors="pt")["pixel_values"]
+    report_ids, caption_ids = (
+        torch.tensor(tokenizer(texts, padding=True)["input_ids"]) for texts in (reports, list(CAPTIONS))
+    )
+    facts = _facts(cases)
+    _fit_patch_embedding(model, pixels, facts)
+
+    image_targets = functional.pad(facts, (0, width - facts.shape[1]))
+    report_targets = image_targets.clone()
+    report_targets[torch.from_numpy(cases.stock_report), len(FINDINGS) :] = 0
+    caption_targets = torch.stack([sign * torch.eye(width)[index] for index, sign in CAPTIONS.values()])
+
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(10 * (step + 1) / steps, 1 - step / steps)
+        rows = torch.randint(len(cases), (_BATCH,))
+        captions = torch.randperm(len(CAPTIONS))[:_CAPTION_BATCH]
+        # Attention is causal and padding follows the end token, so no mask is needed.
+        ids = report_ids[rows]
+        ids = ids[:, : int((ids != tokenizer.pad_token_id).sum(1).max())]
+        output = model(input_ids=ids, pixel_values=pixels[rows], return_loss=True)
+        caption_embeds = model.get_text_features(input_ids=caption_ids[captions]).pooler_output
+        loss = (
+            _CONTRASTIVE_WEIGHT * output.loss
+            + _cosine_loss(output.image_embeds, image_targets[rows])
+            + _cosine_loss(output.text_embeds, report_targets[rows])
+            + _cosine_loss(caption_embeds, caption_targets[captions])
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if on_step is not None:
+            on_step()
+
+
+def _facts(cases: Cases) -> Tensor:
+    """Studies x facts, centred: the findings first, then each value that a report would remark on."""
+    columns = [cases.findings[name] for name in FINDINGS]
+    columns += [values == value for values in cases.details.values() for value in (-1, 1) if value in values]
+    facts = torch.from_numpy(np.stack(columns, axis=1)).float()
+    return facts - facts.mean(0)
+
+
+def _fit_patch_embedding(model: CLIPModel, pixels: Tensor, facts: Tensor) -> None:
+    """Fill the patch embedding with ridge estimates of the facts, then principal components, and freeze it."""
+    embeddings = model.vision_model.embeddings
+    grey = pixels[:, 0].flatten(1).double()
+    mean = grey.mean(0)
+    grey -= mean
+    variances, axes = torch.linalg.eigh(grey.T @ grey / len(grey))
+    ridge = (axes / (variances + _RIDGE)) @ (axes.T @ (grey.T @ facts.double() / len(grey)))
+    spare = embeddings.embed_dim - facts.shape[1]
+    components = 0.1 * axes[:, -spare:] / variances[-spare:].sqrt()
+    filters = torch.cat([ridge, components], dim=1).T
+
+    weight = embeddings.patch_embedding.weight.requires_grad_(False)
+    weight.copy_(filters.reshape(-1, 1, *pixels.shape[2:]) / pixels.shape[1])
+    with torch.no_grad():
+        # The convolution has no bias, so the patch's position embedding subtracts the mean image.
+        embeddings.position_embedding.weight[1] = -filters @ mean
+
+
+def _cosine_loss(embeds: Tensor, targets: Tensor) -> Tensor:
+    return 1 - functional.cosine_similarity(embeds, targets).mean()
