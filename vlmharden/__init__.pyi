@@ -19,3 +19,8 @@ from .checkpoint.towers import TextTower as TextTower
 from .checkpoint.towers import Tokens as Tokens
 from .checkpoint.weights import Weights as Weights
 from .checkpoint.weights import read_weights as read_weights
+from .cohort.cells import column_key as column_key
+from .cohort.format import MAX_ROWS as MAX_ROWS
+from .cohort.format import CohortFormat as CohortFormat
+from .cohort.format import RawCohort as RawCohort
+from .cohort.images import ImageSource as ImageSource
