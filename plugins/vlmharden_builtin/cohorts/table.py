@@ -14,7 +14,7 @@ _HEADER_WITHIN = 50
 
 class TableOptions(Options):
     encoding: str = "utf-8-sig"
-    """The table's text encoding, such as "cp1252" or "utf-16". The default is UTF-8, with or without a BOM."""
+    """The table's text encoding, such as "cp1252" or "utf-16". By default UTF-8, with or without a BOM."""
 
 
 class Table(CohortFormat):
