@@ -19,6 +19,10 @@ _LAYOUTS = (
 _COPY = re.compile(r"(open_clip_)?(pytorch_)?model[.-]")
 _NOT_A_TOWER = re.compile(r"optimizer|scheduler|scaler|rng_state|training_args|openvino|tf_model|flax_model")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_FOREIGN_WEIGHTS = re.compile(
+    r".*\.(ckpt|h5|hdf5|keras|msgpack|onnx|pb|tflite|gguf|npy|npz|pkl|pickle|joblib|zip|tar|gz|tgz)"
+)
+_PICTURE = re.compile(r".*\.(png|jpe?g|gif|webp|svg|pdf)")
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
@@ -41,6 +45,14 @@ def side_files(names: Iterable[str]) -> list[str]:
         for name in names
         if "/" not in name and _SIDE_FILE.fullmatch(name) and not name.endswith(".index.json")
     )
+
+
+def may_hold_weights(path: str, *, large: bool) -> bool:
+    """True for weight and archive formats, and for a `large` file of no known harmless kind."""
+    name = path.rpartition("/")[2].lower()
+    if name.endswith(_WEIGHT_SUFFIXES) or _FOREIGN_WEIGHTS.fullmatch(name):
+        return True
+    return large and not (_SIDE_FILE.fullmatch(name) or _PICTURE.fullmatch(name))
 
 
 def sha256(path: Path) -> str:

@@ -1,0 +1,57 @@
+"""Keeps every test away from the real Hub and from the user's token and caches.
+
+The environment is set on import and not in a fixture: `huggingface_hub` reads it once, when a test module
+first imports it, and fixtures of every scope and all subprocesses must inherit it.
+"""
+
+import os
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+
+from loopback_hub import LoopbackHub
+
+pytest_plugins = ["fixtures"]
+
+if "huggingface_hub.constants" in sys.modules:
+    raise pytest.UsageError("A pytest plugin imported huggingface_hub before it was isolated. Disable it.")
+
+_HUB = LoopbackHub()
+_HOME = TemporaryDirectory(prefix="vlmharden-tests-")
+
+for _name in list(os.environ):
+    if _name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "FORCE_COLOR")):
+        del os.environ[_name]
+os.environ.update(
+    HF_ENDPOINT=_HUB.url,
+    HF_HOME=str(Path(_HOME.name, "huggingface")),
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DISABLE_SAFETENSORS_CONVERSION="1",
+    VLMHARDEN_CACHE=str(Path(_HOME.name, "vlmharden")),
+    NO_COLOR="1",
+    COLUMNS="120",
+    NO_PROXY="127.0.0.1",
+    no_proxy="127.0.0.1",
+)
+
+
+def pytest_unconfigure():
+    _HUB.close()
+    _HOME.cleanup()
+
+
+@pytest.fixture(scope="session")
+def hub_server():
+    """For fixtures of wider scope than `hub`: `with hub_server.online(cache_folder) as hub: ...`."""
+    return _HUB
+
+
+@pytest.fixture
+def hub(hub_server, tmp_path_factory):
+    """An empty Hub on 127.0.0.1, to which this process and its children are logged in as `hub.user`."""
+    with hub_server.online(tmp_path_factory.mktemp("hub-cache")) as hub:
+        yield hub

@@ -1,0 +1,88 @@
+"""Reads what a Hub repository holds, at any commit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import HfApi, ModelInfo, RepoFile
+from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from pydantic import ValidationError
+
+from vlmharden.hub import client
+from vlmharden.hub.files import sha256
+from vlmharden.hub.manifest import REPORT, Manifest
+
+
+class Remote:
+    """One repository. It remembers what it read by commit or content hash, which cannot go stale."""
+
+    def __init__(self, api: HfApi, repo_id: str) -> None:
+        self.api = api
+        self.repo_id = repo_id
+        self._trees: dict[str, dict[str, RepoFile]] = {}
+        self._digests: dict[str, str] = {}
+        self._manifests: dict[str, Manifest | None] = {}
+
+    def info(self) -> ModelInfo | None:
+        """None if the repository does not exist, or is hidden from this token."""
+        try:
+            return self.api.model_info(self.repo_id, timeout=client.TIMEOUT_SECONDS)
+        except RepositoryNotFoundError:
+            return None
+
+    def commits(self) -> Iterator[str]:
+        """Every commit that the Hub serves through a branch, a tag or a pull request."""
+        refs = self.api.list_repo_refs(self.repo_id, include_pull_requests=True)
+        seen: set[str] = set()
+        for ref in (*refs.branches, *refs.tags, *refs.converts, *(refs.pull_requests or ())):
+            if ref.target_commit in seen:
+                continue
+            for commit in self.api.list_repo_commits(self.repo_id, revision=ref.target_commit):
+                if commit.commit_id not in seen:
+                    seen.add(commit.commit_id)
+                    yield commit.commit_id
+
+    def files(self, commit: str) -> dict[str, RepoFile]:
+        """By path, without the `.gitattributes` that the Hub maintains itself."""
+        if commit not in self._trees:
+            entries = self.api.list_repo_tree(self.repo_id, revision=commit, recursive=True)
+            self._trees[commit] = {
+                entry.path: entry
+                for entry in entries
+                if isinstance(entry, RepoFile) and entry.path != ".gitattributes"
+            }
+        return self._trees[commit]
+
+    def digest(self, commit: str, path: str) -> str:
+        """SHA-256. The Hub lists it for large files; small ones are read back."""
+        entry = self.files(commit)[path]
+        if entry.lfs is not None:
+            return entry.lfs.sha256
+        if entry.blob_id not in self._digests:
+            with self._download(commit, path) as copy:
+                self._digests[entry.blob_id] = sha256(copy)
+        return self._digests[entry.blob_id]
+
+    def digests(self, commit: str) -> dict[str, str]:
+        return {path: self.digest(commit, path) for path in self.files(commit)}
+
+    def manifest(self, commit: str) -> Manifest | None:
+        """None if the commit has no readable report."""
+        entry = self.files(commit).get(REPORT)
+        if entry is None:
+            return None
+        if entry.blob_id not in self._manifests:
+            with self._download(commit, REPORT) as copy:
+                try:
+                    self._manifests[entry.blob_id] = Manifest.model_validate_json(copy.read_bytes())
+                except ValidationError:
+                    self._manifests[entry.blob_id] = None
+        return self._manifests[entry.blob_id]
+
+    @contextmanager
+    def _download(self, commit: str, path: str) -> Iterator[Path]:
+        # An empty cache, so that the bytes are the Hub's and not a local copy of them.
+        with TemporaryDirectory() as cache, disable_progress_bars():
+            yield Path(self.api.hf_hub_download(self.repo_id, path, revision=commit, cache_dir=cache))
