@@ -195,6 +195,7 @@ def test_a_folder_is_used_in_place(tmp_path):
     [
         (CARD, {"license": "mit"}, ("vision", "medical")),
         (b"\xef\xbb\xbf" + CARD.replace(b"\n", b"\r\n"), {"license": "mit"}, ("vision", "medical")),
+        (CARD.replace(b"\n", b" \n"), {"license": "mit"}, ("vision", "medical")),
         (b"---\nlicense: [mit]\ntags: vision\n---", {"license": "mit"}, ("vision",)),
         (b"---\nlicense: [mit, gpl]\n---", {"license": "other", "license_name": "mit-and-gpl"}, ()),
         (

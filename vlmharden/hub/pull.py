@@ -9,10 +9,10 @@ from typing import Any
 
 from huggingface_hub import (
     HfApi,
+    RepoCard,
     RepoFile,
     get_cached_repo_tree,
     is_offline_mode,
-    metadata_load,
     snapshot_download,
 )
 from huggingface_hub.errors import (
@@ -154,7 +154,9 @@ def _describe(
 
 def _card_metadata(card: Path) -> dict[str, Any]:
     try:
-        return metadata_load(card) or {}
+        # The client overlooks the metadata if a space follows the opening dashes.
+        text = "\n".join(line.rstrip() for line in card.read_text("utf-8-sig").strip().splitlines())
+        return dict(RepoCard(text).data.to_dict()) if text.startswith("---") else {}
     except FileNotFoundError:
         return {}
     except Exception:  # Reading, decoding and the YAML parser each have their own errors.
