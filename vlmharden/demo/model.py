@@ -1,5 +1,6 @@
 """Writes a small CLIP checkpoint, trained on phantoms, in the Hub's usual layout."""
 
+import re
 import string
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,9 +11,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import CLIPConfig, CLIPImageProcessorPil, CLIPModel, PreTrainedTokenizerFast
 
+from vlmharden.demo.captions import caption_words
 from vlmharden.demo.cases import random_stream, sample_cases
 from vlmharden.demo.reports import write_reports
-from vlmharden.demo.training import CAPTIONS, train
+from vlmharden.demo.training import train
 
 DEFAULT_STEPS = 300
 """How often `write_model` calls `on_step`, unless told otherwise."""
@@ -48,7 +50,7 @@ def write_model(
     rng = random_stream("model", seed)
     cases = sample_cases(np.ones(_TRAINING_STUDIES, dtype=np.int64), rng)
     reports = write_reports(cases, rng)
-    tokenizer = _tokenizer([*reports, *CAPTIONS])
+    tokenizer = _tokenizer([*reports, caption_words()])
     processor = CLIPImageProcessorPil(
         size={"shortest_edge": _IMAGE_SIZE},
         crop_size={"height": _IMAGE_SIZE, "width": _IMAGE_SIZE},
@@ -66,7 +68,7 @@ def write_model(
 
 @contextmanager
 def _repeatable_torch(seed: int) -> Iterator[None]:
-    """Seeded and on one thread, which suits tensors this small. The caller's settings come back afterwards."""
+    """Seeded and on one thread, which suits tensors this small. The caller's settings are restored."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -79,7 +81,7 @@ def _repeatable_torch(seed: int) -> Iterator[None]:
 
 def _tokenizer(texts: list[str]) -> PreTrainedTokenizerFast:
     """A token for each word of the texts. Any other word is spelt out letter by letter."""
-    words = set(" ".join(texts).lower().replace(".", " ").split())
+    words = set(re.findall("[a-z]+", " ".join(texts).lower()))
     letters = string.ascii_lowercase + string.digits
     pieces = words | {*letters, *string.punctuation} | {f"##{letter}" for letter in letters}
     vocabulary = {token: index for index, token in enumerate([*_SPECIAL_TOKENS, *sorted(pieces)])}

@@ -14,7 +14,7 @@ from vlmharden.demo.cases import Cases, Integers
 SIZE = 64
 _BATCH = 48  # small enough to stay in the processor's cache
 
-Field = NDArray[np.float32]
+Field = NDArray[np.floating]
 
 
 def draw(cases: Cases, studies: Integers, rng: np.random.Generator) -> Iterator[NDArray[np.uint8]]:
@@ -30,7 +30,8 @@ def _edge(distance: Field, softness: float = 0.04) -> Field:
 
 def _bump(distance: Field, width: Field | float) -> Field:
     # The cap keeps clear of subnormal numbers, which are slow.
-    return np.exp(-np.minimum(np.square(distance / width), 20), dtype=np.float32)
+    exponent: Field = -np.minimum(np.square(distance / width), 20)
+    return np.exp(exponent)
 
 
 def _spot(dx: Field, dy: Field, width: Field | float, height: Field | float) -> Field:
@@ -114,7 +115,7 @@ class _Chests:
         x = self.x * self.detail["side"] + self.jitter(0.012)
         size = 1 + 0.25 * self.detail["size"] + self.jitter(0.05)
         fluid_level = self.base - 0.1 * size - 0.5 * np.square(x - 0.3) + 0.06
-        within_lung = (
+        within_lung: Field = (
             0.3 * has["Atelectasis"] * _spot(x - 0.48, y - 0.27, 0.17 * size, 0.04)
             + 0.34 * has["Consolidation"] * _oval(x - 0.33, y + 0.4, 0.12 * size, 0.1 * size, 0.6)
             + 0.42 * has["Lung Lesion"] * _oval(x - 0.5, y + 0.18, 0.07 * size, 0.07 * size, 0.6)
@@ -124,8 +125,11 @@ class _Chests:
             + 0.3 * has["Pneumonia"] * _spot(x - 0.5, y - 0.13, 0.12 * size, 0.09 * size)
         )
         free_air = has["Pneumothorax"] * _edge(x - self.wall + 0.17 * size) * _edge(-0.2 - y, 0.1)
-        fragment = _spot(x - 0.6, y + 0.76, 0.1 * size, 0.04) - _spot(x - 0.6, y + 0.67, 0.08 * size, 0.04)
-        return lungs * (within_lung - 0.17 * free_air) + 0.3 * has["Fracture"] * fragment
+        fragment: Field = _spot(x - 0.6, y + 0.76, 0.1 * size, 0.04) - _spot(
+            x - 0.6, y + 0.67, 0.08 * size, 0.04
+        )
+        within_lung -= 0.17 * free_air
+        return lungs * within_lung + 0.3 * has["Fracture"] * fragment
 
     def objects(self) -> Field:
         x, y, detail = self.x, self.y, self.detail

@@ -13,21 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import CLIPImageProcessorPil, CLIPModel, PreTrainedTokenizerFast
 
+from vlmharden.demo.captions import PLAIN_CAPTIONS, write_captions
 from vlmharden.demo.cases import FINDINGS, Cases
 from vlmharden.demo.phantoms import draw
 
-_AFFIRMING = ("{}", "there is {}.", "{} is present.", "findings consistent with {}.")
-_DENYING = ("no {}", "there is no {}.", "{} is absent.", "no evidence of {}.")
-CAPTIONS = {
-    template.format(name.lower()): (index, sign)
-    for sign, templates in ((-1, _DENYING), (1, _AFFIRMING))
-    for template in templates
-    for index, name in enumerate(FINDINGS)
-}
-"""Short texts that teach zero-shot prompts, each with its finding's index and whether it affirms it."""
-
 _BATCH = 96
-_CAPTION_BATCH = 48
+_CAPTIONS = 4000
+_CAPTION_BATCH = 40
 _LEARNING_RATE = 6e-3
 _CONTRASTIVE_WEIGHT = 0.1
 _RIDGE = 0.002
@@ -44,11 +36,13 @@ def train(
     steps: int,
     on_step: Callable[[], None] | None,
 ) -> None:
-    width = model.projection_dim
+    width = model.text_projection.out_features
     images = [Image.fromarray(pixels) for pixels in draw(cases, np.arange(len(cases)), rng)]
     pixels = processor(images, return_tensors="pt")["pixel_values"]
+    captions = write_captions(_CAPTIONS, rng)
     report_ids, caption_ids = (
-        torch.tensor(tokenizer(texts, padding=True)["input_ids"]) for texts in (reports, list(CAPTIONS))
+        torch.tensor(tokenizer(texts, padding=True)["input_ids"])
+        for texts in (reports, [caption.text for caption in captions])
     )
     facts = _facts(cases)
     _fit_patch_embedding(model, pixels, facts)
@@ -56,23 +50,27 @@ def train(
     image_targets = functional.pad(facts, (0, width - facts.shape[1]))
     report_targets = image_targets.clone()
     report_targets[torch.from_numpy(cases.stock_report), len(FINDINGS) :] = 0
-    caption_targets = torch.stack([sign * torch.eye(width)[index] for index, sign in CAPTIONS.values()])
+    caption_targets = torch.eye(width)[[caption.finding for caption in captions]]
+    caption_targets *= torch.tensor([[caption.sign] for caption in captions])
 
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(10 * (step + 1) / steps, 1 - step / steps)
         rows = torch.randint(len(cases), (_BATCH,))
-        captions = torch.randperm(len(CAPTIONS))[:_CAPTION_BATCH]
+        # Every step has the plain prompts: a head cut to their directions keeps whatever else those hold.
+        picks = torch.cat(
+            [torch.arange(len(PLAIN_CAPTIONS)), torch.randint(len(captions), (_CAPTION_BATCH,))]
+        )
         # Attention is causal and padding follows the end token, so no mask is needed.
         ids = report_ids[rows]
         ids = ids[:, : int((ids != tokenizer.pad_token_id).sum(1).max())]
         output = model(input_ids=ids, pixel_values=pixels[rows], return_loss=True)
-        caption_embeds = model.get_text_features(input_ids=caption_ids[captions]).pooler_output
+        caption_embeds = model.get_text_features(input_ids=caption_ids[picks]).pooler_output
         loss = (
             _CONTRASTIVE_WEIGHT * output.loss
             + _cosine_loss(output.image_embeds, image_targets[rows])
             + _cosine_loss(output.text_embeds, report_targets[rows])
-            + _cosine_loss(caption_embeds, caption_targets[captions])
+            + _cosine_loss(caption_embeds, caption_targets[picks])
         )
         optimizer.zero_grad()
         loss.backward()
@@ -91,7 +89,7 @@ def _facts(cases: Cases) -> Tensor:
 
 
 def _fit_patch_embedding(model: CLIPModel, pixels: Tensor, facts: Tensor) -> None:
-    """Fill the patch embedding with ridge estimates of the facts, then principal components, and freeze it."""
+    """Freeze the patch embedding at ridge estimates of the facts, followed by principal components."""
     embeddings = model.vision_model.embeddings
     grey = pixels[:, 0].flatten(1).double()
     mean = grey.mean(0)
