@@ -1,1 +1,56 @@
-"""Fixtures shared by the whole suite."""
+"""Small models and cohorts that the tests share. All are synthetic."""
+
+import pytest
+from click.testing import CliRunner
+
+import tiny
+from vlmharden.cli import main
+from vlmharden.demo.cohort import write_cohort
+from vlmharden.demo.model import write_model
+
+
+@pytest.fixture(scope="session")
+def clip_folder(tmp_path_factory):
+    """A CLIP with random weights: it links at chance."""
+    folder = tmp_path_factory.mktemp("clip")
+    write_model(folder, steps=0)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model_folders(tmp_path_factory, clip_folder):
+    """One random checkpoint of each layout that transformers loads."""
+    return {
+        "clip": clip_folder,
+        "siglip": tiny.write_siglip(tmp_path_factory.mktemp("siglip"), clip_folder),
+        "dual": tiny.write_dual_encoder(tmp_path_factory.mktemp("dual"), clip_folder),
+    }
+
+
+@pytest.fixture(scope="session")
+def cohort_table(tmp_path_factory):
+    return write_cohort(tmp_path_factory.mktemp("cohort"), patients=200)
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command in this process. An unexpected error is raised, not turned into exit code 1."""
+    return lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory, cli):
+    """The folder that `vlmharden demo` leaves, and the command's result. Its model really links."""
+    out = tmp_path_factory.mktemp("demo")
+    return out, cli("demo", "--out", out)
+
+
+@pytest.fixture
+def backbone_calls(monkeypatch):
+    """The size of every batch that goes through a backbone."""
+    from vlmharden.features import encoder
+
+    sizes = []
+    make_entries = encoder.make_entries
+    monkeypatch.setattr(encoder, "make_entries", lambda *a: sizes.append(len(a[0])) or make_entries(*a))
+    return sizes

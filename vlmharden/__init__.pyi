@@ -1,13 +1,3 @@
-from .cohort.records import Records as Records
-from .errors import InputError as InputError
-from .errors import NotApplicable as NotApplicable
-from .errors import PluginError as PluginError
-from .errors import VlmhardenError as VlmhardenError
-from .hookspecs import hookimpl as hookimpl
-from .plugin import Options as Options
-
-__version__: str
-from .hookspecs import Register as Register
 from .checkpoint.checkpoint import Checkpoint as Checkpoint
 from .checkpoint.checkpoint import Family as Family
 from .checkpoint.side_files import parse_json as parse_json
@@ -24,3 +14,42 @@ from .cohort.format import MAX_ROWS as MAX_ROWS
 from .cohort.format import CohortFormat as CohortFormat
 from .cohort.format import RawCohort as RawCohort
 from .cohort.images import ImageSource as ImageSource
+from .cohort.records import Records as Records
+from .cohort.settings import CHEXPERT_FINDINGS as CHEXPERT_FINDINGS
+from .compute import product as product
+from .demo.run import run_demo as run_demo
+from .errors import HubError as HubError
+from .errors import InputError as InputError
+from .errors import NotApplicable as NotApplicable
+from .errors import PluginError as PluginError
+from .errors import VlmhardenError as VlmhardenError
+from .hookspecs import Register as Register
+from .hookspecs import hookimpl as hookimpl
+from .linkage.metrics import paper_metrics as paper_metrics
+from .linkage.metrics import patient_recall as patient_recall
+from .linkage.metrics import recall as recall
+from .linkage.pools import Pool as Pool
+from .linkage.ranking import Rings as Rings
+from .linkage.ranking import Rivals as Rivals
+from .linkage.vectors import map_rows as map_rows
+from .linkage.vectors import unit as unit
+from .measure.audit import Audit as Audit
+from .measure.audit import AuditContext as AuditContext
+from .measure.auroc import auroc as auroc
+from .measure.measurement import Measurement as Measurement
+from .measure.pairs import Pairs as Pairs
+from .pipeline import audit as audit
+from .pipeline import push as push
+from .pipeline import release as release
+from .plugin import Options as Options
+from .privacy.accounting import DpOptions as DpOptions
+from .privacy.accounting import Mechanism as Mechanism
+from .privacy.mitigation import Mitigated as Mitigated
+from .privacy.mitigation import Mitigation as Mitigation
+from .privacy.mitigation import MitigationContext as MitigationContext
+from .privacy.mitigation import Outline as Outline
+from .privacy.training import train_privately as train_privately
+from .prompts import spoken as spoken
+from .report.schema import Report as Report
+
+__version__: str

@@ -10,12 +10,10 @@ from pydantic import BaseModel, ConfigDict
 class Options(BaseModel):
     """One section of the settings. Unknown keys are errors."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-class Plugin(ABC):  # noqa: B024
+class Plugin(ABC):
     """Subclasses set `name`, and annotate `options` with their own `Options` model if they have any."""
 
     name: ClassVar[str]

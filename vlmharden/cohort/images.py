@@ -16,6 +16,7 @@ RENDERING = "1"
 MAX_PIXELS = 80_000_000
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
+_END_MARKERS: dict[str | None, bytes] = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 _GREY_MODES = ("1", "L", "LA")
 _TOO_LARGE = f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
 
@@ -42,6 +43,17 @@ def decode_image(data: bytes) -> Image.Image:
     if np.asarray(image).max() < 128:
         raise InputError("the image has 16-bit colour or alpha and is too dark to read; save it as greyscale")
     return _stretch(image)
+
+
+def check_image(data: bytes) -> None:
+    """Raises for most files that `decode_image` would refuse, at next to no cost for a sound one."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Exception:
+        decode_image(data)  # Says what is wrong.
+        return
+    if image.width * image.height > MAX_PIXELS or _END_MARKERS.get(image.format, b"") not in data[-64:]:
+        decode_image(data)
 
 
 def _open(data: bytes) -> tuple[Image.Image, bool]:

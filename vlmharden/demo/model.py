@@ -1,9 +1,10 @@
 """Writes a small CLIP checkpoint, trained on phantoms, in the Hub's usual layout."""
 
+import io
 import re
 import string
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 import numpy as np
@@ -61,8 +62,9 @@ def write_model(
         model = CLIPModel(_config(len(tokenizer)))
         if steps:
             train(model, tokenizer, processor, cases, reports, rng=rng, steps=steps, on_step=on_step)
-    for part in (model, tokenizer, processor):
-        part.save_pretrained(folder)
+    with redirect_stderr(io.StringIO()):  # transformers draws a progress bar for one small file.
+        for part in (model, tokenizer, processor):
+            part.save_pretrained(folder)
     (folder / "README.md").write_text(_CARD, encoding="utf-8")
 
 

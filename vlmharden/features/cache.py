@@ -33,7 +33,7 @@ def key_of(content: bytes) -> bytes:
 def make_entries(
     keys: Keys, seen_as: Keys, loss: NDArray[np.float32], vectors: NDArray[np.float32]
 ) -> Entries:
-    """`keys` identify the raw inputs, and `seen_as` what the backbone saw of them. See `Encoded` for `loss`."""
+    """`keys` identify the raw inputs, and `seen_as` what the backbone saw. `Encoded` explains `loss`."""
     fields = [("key", KEY), ("seen_as", KEY), ("loss", "<f4"), ("vector", "<f4", vectors.shape[1:])]
     entries = np.empty(len(keys), fields)
     entries["key"], entries["seen_as"], entries["loss"], entries["vector"] = keys, seen_as, loss, vectors

@@ -13,18 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vlmharden.checkpoint.towers import ImageTower, TextTower, Tower
-from vlmharden.cohort.cohort import Cohort
-from vlmharden.cohort.images import RENDERING, decode_image
+from vlmharden.cohort.images import RENDERING
 from vlmharden.cohort.records import Indices
 from vlmharden.compute import FastLinearLayers
-from vlmharden.errors import InputError
 from vlmharden.features.cache import KEY, Entries, Keys, TowerCache, key_of, make_entries
+from vlmharden.features.image_files import ImageFiles
 from vlmharden.progress import Progress
 
 SHARD_ROWS = 2048
 SHARD_SECONDS = 30
-FLAT_SHARE = 0.99
-"""An image with this share of its pixels within four grey levels shows nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,30 +57,11 @@ class Encoder:
         self._device = device
         self._progress = progress
         self._batch_size = 16 if device.type == "cpu" else 128
-        self.backbone_inputs = 0
-        """How many inputs missed the cache so far."""
 
-    def images(self, tower: ImageTower, cohort: Cohort, rows: Indices) -> Encoded:
-        def read(position: int) -> bytes:
-            try:
-                return cohort.images[rows[position]].read_bytes()
-            except OSError as error:
-                raise unusable(position, f"The file cannot be read ({error.strerror}).") from error
-
+    def images(self, tower: ImageTower, files: ImageFiles, what: str = "images") -> Encoded:
         def prepare(position: int) -> _Prepared:
-            content = read(position)
-            if (key := key_of(content)) != keys[position]:
-                raise unusable(position, "The file changed during the run. Run again.")
-            try:
-                image = decode_image(content)
-            except InputError as error:
-                raise unusable(position, str(error)) from error
-            if (flat := _flat_share(image.histogram())) >= FLAT_SHARE:
-                raise unusable(position, "It is flat, of one shade. Export it again or remove the row.")
-            return _Prepared(key, key, flat, tower.prepare(image))
-
-        def unusable(position: int, cause: str) -> InputError:
-            return InputError(f"The image in row {cohort.row_numbers[rows[position]]} is unusable. {cause}")
+            image, flat_share = files.decode(position)
+            return _Prepared(keys[position], keys[position], flat_share, tower.prepare(image))
 
         def batches(missing: Indices) -> Iterator[list[_Prepared]]:
             # The next batch is decoded while the backbone works on this one.
@@ -94,14 +72,11 @@ class Encoder:
                     yield list(current)
             yield list(ahead or ())
 
+        keys = files.keys
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            hashed = pool.map(lambda chunk: [key_of(read(i)) for i in chunk], _chunks(range(len(rows)), 64))
-            keys = np.array([key for chunk in hashed for key in chunk], KEY)
-            return self._encode(tower, f"image-{RENDERING}", keys, batches, "Embedding images")
+            return self._encode(tower, f"image-{RENDERING}", keys, batches, what)
 
-    def texts(
-        self, tower: TextTower, texts: Sequence[str], description: str = "Embedding reports"
-    ) -> Encoded:
+    def texts(self, tower: TextTower, texts: Sequence[str], what: str = "reports") -> Encoded:
         def batches(missing: Indices) -> Iterator[list[_Prepared]]:
             for chunk in _chunks(missing, SHARD_ROWS):
                 prepared = [
@@ -114,9 +89,9 @@ class Encoder:
                 yield from _chunks(sorted(prepared, key=lambda p: len(p.input)), 2 * self._batch_size)
 
         keys = np.array([key_of(text.encode(errors="surrogatepass")) for text in texts], KEY)
-        return self._encode(tower, "text", keys, batches, description)
+        return self._encode(tower, "text", keys, batches, what)
 
-    def _encode(self, tower: Tower, side: str, keys: Keys, batches: _Batches, description: str) -> Encoded:
+    def _encode(self, tower: Tower, side: str, keys: Keys, batches: _Batches, what: str) -> Encoded:
         wanted, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         cache = TowerCache(self._cache, f"{side}-{tower.digest[:32]}")
         found = _Found(wanted)
@@ -124,11 +99,10 @@ class Encoder:
             found.add(entries)
         missing = np.sort(first[~found.present])
         if len(missing):
-            with self._progress.bar(description, len(missing)) as advance:
+            with self._progress.bar(f"Embedding {what}", len(missing)) as advance:
                 for shard in _shards(self._run(tower, batches(missing), advance)):
                     cache.add(shard)
                     found.add(shard)
-            self.backbone_inputs += len(missing)
         return found.encoded().take(inverse)
 
     def _run(
@@ -181,10 +155,3 @@ def _shards(batches: Iterable[Entries]) -> Iterator[Entries]:
 
 def _chunks(items: Any, size: int) -> list[Any]:
     return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def _flat_share(histogram: list[int]) -> float:
-    """The share of pixels in the fullest run of four levels, in the channel that shows the most."""
-    channels = np.reshape(histogram, (-1, 256))
-    runs = np.lib.stride_tricks.sliding_window_view(channels, 4, axis=1).sum(axis=2)
-    return float(runs.max(axis=1).min() / channels[0].sum())

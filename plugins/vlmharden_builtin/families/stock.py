@@ -51,7 +51,7 @@ def loading(what: str) -> Iterator[Any]:
 def load_model(
     class_name: str, config: Mapping[str, Any], weights: Weights, **options: Any
 ) -> tuple[Any, Weights]:
-    """The stock model in float32, and the weights less any that it ignores, such as a second copy of a head."""
+    """The stock model in float32, and the weights less any it ignores, such as a copy of a head."""
     with loading("model") as transformers:
         model_class = getattr(transformers, class_name)
         model, found = model_class.from_pretrained(

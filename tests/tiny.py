@@ -1,0 +1,104 @@
+"""Builders of small inputs, for tests that need no files or want to change them."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import torch
+import transformers as tf
+
+import vlmharden
+from vlmharden.measure.pairs import Side
+
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION = {**TOWER, "image_size": 32, "patch_size": 16}
+
+# Limits under which a model that links at chance passes.
+LENIENT = {"gate.max_recall": 0.6, "gate.max_probe_loss": False, "gate.max_zero_shot_loss": False}
+
+
+def as_options(settings):
+    return [part for key, value in settings.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+
+
+def write_siglip(folder, tokenizer_folder):
+    tokenizer = tf.AutoTokenizer.from_pretrained(tokenizer_folder, model_input_names=["input_ids"])
+    text = {**TOWER, "vocab_size": len(tokenizer), "max_position_embeddings": 48}
+    torch.manual_seed(0)
+    model = tf.SiglipModel(tf.SiglipConfig(text_config=text, vision_config=VISION))
+    return _save(folder, model, tokenizer, tf.SiglipImageProcessorPil(size={"height": 32, "width": 32}))
+
+
+def write_dual_encoder(folder, tokenizer_folder):
+    tokenizer = tf.AutoTokenizer.from_pretrained(tokenizer_folder)
+    text = tf.RobertaConfig(
+        **TOWER, vocab_size=len(tokenizer), max_position_embeddings=49, pad_token_id=tokenizer.pad_token_id
+    )
+    config = tf.VisionTextDualEncoderConfig.from_vision_text_configs(
+        tf.CLIPVisionConfig(**VISION), text, projection_dim=24
+    )
+    torch.manual_seed(0)
+    model = tf.VisionTextDualEncoderModel(config)
+    return _save(folder, model, tokenizer, tf.ViTImageProcessorPil(size={"height": 32, "width": 32}))
+
+
+def _save(folder, model, *others):
+    with torch.no_grad():  # Fresh biases are zero, which would hide one that was left out.
+        for parameter in model.parameters():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    for part in (model, *others):
+        part.save_pretrained(folder)
+    return folder
+
+
+def read_rows(table):
+    with table.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def edited_cohort(table, folder, edit=lambda rows: rows):
+    """A copy of the cohort, with its rows passed through `edit`."""
+    shutil.copytree(table.parent, folder)
+    rows = edit(read_rows(table))
+    with (folder / table.name).open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    return folder / table.name
+
+
+def records(patient, study=None, labels=None, **more):
+    patient = np.unique(patient, return_inverse=True)[1]
+    labels = np.zeros((len(patient), 0)) if labels is None else np.asarray(labels)
+    return vlmharden.Records(
+        patient=patient,
+        study=np.arange(len(patient)) if study is None else np.asarray(study),
+        labels=labels.astype(np.int8),
+        label_names=tuple(f"finding {i}" for i in range(labels.shape[1])),
+        **more,
+    )
+
+
+def pairs(records, image, text, head=None):
+    sides = (Side(lambda v=v: torch.as_tensor(v, dtype=torch.float32), head) for v in (image, text))
+    return vlmharden.Pairs(records, *sides)
+
+
+def plugin(*classes):
+    """An object with the hooks that register these audits and mitigations."""
+
+    class Hooks:
+        @vlmharden.hookimpl
+        def register_audits(self, register):
+            for each in classes:
+                if issubclass(each, vlmharden.Audit):
+                    register(each)
+
+        @vlmharden.hookimpl
+        def register_mitigations(self, register):
+            for each in classes:
+                if issubclass(each, vlmharden.Mitigation):
+                    register(each)
+
+    return Hooks()

@@ -1,0 +1,33 @@
+"""The command line. It holds no logic, and imports nothing heavy until a command runs."""
+
+from typing import Any
+
+import click
+
+from vlmharden import __version__
+from vlmharden.cli import releasing
+from vlmharden.cli.exits import EXIT_BAD_INPUT, EXIT_ERROR
+from vlmharden.errors import HubError, VlmhardenError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except VlmhardenError as error:
+            message = click.ClickException(str(error))
+            message.exit_code = EXIT_ERROR if isinstance(error, HubError) else EXIT_BAD_INPUT  # type: ignore[misc]
+            raise message from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="vlmharden")
+def main() -> None:
+    """Measure and reduce how well a vision-language model links an image back to its report.
+
+    Exit codes: 0 done or passed, 1 unexpected error, 2 bad usage or input, 3 gate failed, 4 inconclusive.
+    """
+
+
+for _command in (releasing.demo, releasing.release, releasing.audit, releasing.push):
+    main.add_command(_command)

@@ -1,0 +1,107 @@
+"""Options that several commands share. Each becomes the API's keyword argument of the same name."""
+
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+PATH = click.Path(path_type=Path)
+
+
+def _pairs(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[tuple[str, str]]:
+    parts = [(item, *item.partition("=")) for item in given]
+    for item, key, equals, _value in parts:
+        if not (key.strip() and equals):
+            raise click.BadParameter(f"expected {option.metavar}, got {item!r}")
+    return [(key.strip(), value.strip()) for _, key, _, value in parts]
+
+
+def _external(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    cohorts = dict(_pairs(context, option, given))
+    if len(cohorts) < len(given):
+        raise click.BadParameter("give each cohort a name of its own")
+    return cohorts
+
+
+def _settings(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    return {key: toml_value(value) for key, value in _pairs(context, option, given)}
+
+
+def toml_value(text: str) -> Any:
+    """Plain words need no quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def _names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...] | None:
+    return given or None
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+out = click.option("--out", type=PATH, required=True, metavar="DIR", help="The folder for the results.")
+cohort = click.option("--cohort", type=PATH, required=True, help="The images and their reports.")
+revision = click.option("--revision", help="The branch, tag or commit of a Hub model.")
+push_to = click.option(
+    "--push-to", metavar="REPO", help="Send a release that passes to this private repository."
+)
+mitigations = click.option(
+    "--mitigation",
+    "mitigations",
+    multiple=True,
+    metavar="NAME",
+    callback=_names,
+    help="Replaces the default mitigation. Repeat to chain several.",
+)
+settings = together(
+    click.option("--config", type=PATH, metavar="FILE", help="A TOML file of settings."),
+    click.option(
+        "--set",
+        "settings",
+        multiple=True,
+        metavar="SECTION.KEY=VALUE",
+        callback=_settings,
+        help="Overrides one setting. Repeatable.",
+    ),
+    click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
+)
+cohorts = together(
+    click.option(
+        "--external",
+        multiple=True,
+        metavar="NAME=PATH",
+        callback=_external,
+        help="A further cohort that is audited and never trained on. Repeatable.",
+    ),
+    click.option("--test-fraction", type=float, help="Hold out this share of patients."),
+)
+compute = together(
+    click.option("--cache", type=PATH, metavar="DIR", help="Where backbone features are kept."),
+    click.option("--device", help="auto (the default), cpu, cuda or cuda:N."),
+)
+auditing = together(
+    click.option(
+        "--audit",
+        "audits",
+        multiple=True,
+        metavar="NAME",
+        callback=_names,
+        help="Replaces the default audits. Repeatable.",
+    ),
+    cohorts,
+    click.option("--seed", type=int, help="Fixes the audits' resampling. DP noise never comes from it."),
+    compute,
+    settings,
+)

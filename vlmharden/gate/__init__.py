@@ -1,0 +1,1 @@
+"""The limits that a release must meet, and the verdict."""

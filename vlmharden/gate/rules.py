@@ -1,0 +1,106 @@
+"""Each kind of limit, decided on an interval.
+
+A limit is met only if the whole 95% interval is within it, and broken only if the whole interval is
+beyond it. Anything between is inconclusive.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from vlmharden.measure.resampling import Draws
+from vlmharden.report.schema import Check, Figure, Verdict
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A figure of the report, with the resamples that pair it with another."""
+
+    figure: Figure
+    draws: Draws
+    basis: str | None = None
+
+    @property
+    def chance(self) -> float:
+        return self.figure.chance or 0.0
+
+    @property
+    def above_chance(self) -> bool:
+        return self.draws.interval()[0] > self.chance
+
+
+def at_most(name: str, after: Result, limit: float) -> Check:
+    return _decide(name, after, "max", limit, after.figure.value, after.draws)
+
+
+def at_least(name: str, after: Result, limit: float) -> Check:
+    return _decide(name, after, "min", limit, after.figure.value, after.draws)
+
+
+def loses_at_most(name: str, before: Result, after: Result, limit: float) -> Check:
+    unchanged = before.basis is not None and before.basis == after.basis
+    loss = Draws(np.zeros(1), np.zeros(1)) if unchanged else before.draws - after.draws
+    return _decide(name, after, "max_loss", limit, before.figure.value - after.figure.value, loss)
+
+
+def falls_by(name: str, before: Result, after: Result, limit: float) -> Check:
+    """The excess over chance falls by the share `limit`."""
+    # Stated as a difference, because a ratio has no interval when its denominator may be zero.
+    excess_before = Draws(before.draws.low - before.chance, before.draws.high - before.chance)
+    excess_after = Draws(after.draws.low - after.chance, after.draws.high - after.chance)
+    kept = 1 - limit
+    low, high = (excess_after - Draws(kept * excess_before.low, kept * excess_before.high)).interval()
+    check = Check(name=name, cohort=after.figure.cohort, kind="min_reduction", limit=limit, outcome="fail")
+    if not before.above_chance:
+        if low > 0:
+            return check.model_copy(update={"reason": "it rose from about chance"})
+        reason = "it was not clearly above chance to begin with, so only an absolute limit can give a pass"
+        return check.model_copy(update={"outcome": "inconclusive", "reason": reason})
+
+    tiny = np.finfo(np.float32).tiny
+    least, most = Draws(
+        1 - excess_after.high / excess_before.low.clip(min=tiny),
+        1 - excess_after.low / excess_before.high.clip(min=tiny),
+    ).interval()
+    value = 1 - (after.figure.value - after.chance) / (before.figure.value - before.chance)
+    outcome = _outcome(within=high <= 0, beyond=low > 0)
+    return check.model_copy(
+        update={"outcome": outcome, "value": value, "low": least, "high": most, "reason": _reason(outcome)}
+    )
+
+
+def _decide(
+    name: str,
+    after: Result,
+    kind: Literal["max", "min", "max_loss"],
+    limit: float,
+    value: float,
+    draws: Draws,
+) -> Check:
+    low, high = draws.interval()
+    if kind == "min":
+        outcome = _outcome(within=low >= limit, beyond=high < limit)
+    else:
+        outcome = _outcome(within=high <= limit, beyond=low > limit)
+    return Check(
+        name=name,
+        cohort=after.figure.cohort,
+        kind=kind,
+        limit=limit,
+        outcome=outcome,
+        value=value,
+        low=low,
+        high=high,
+        reason=_reason(outcome),
+    )
+
+
+def _outcome(*, within: bool, beyond: bool) -> Verdict:
+    return "pass" if within else "fail" if beyond else "inconclusive"
+
+
+def _reason(outcome: Verdict) -> str | None:
+    return (
+        "the interval spans the limit; more test patients would decide" if outcome == "inconclusive" else None
+    )

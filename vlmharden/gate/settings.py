@@ -1,0 +1,68 @@
+"""The `[gate]` section. Rates and AUROCs are fractions: one AUROC point is 0.01."""
+
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from vlmharden.plugin import Options
+
+
+def _off(value: object) -> object:
+    """TOML has no null, so `false` switches a limit off. `true` would otherwise be read as 1."""
+    if value is True:
+        raise ValueError("give a number, or false to switch the limit off")
+    return None if value is False else value
+
+
+Share = Annotated[Annotated[float, Field(ge=0, lt=1)] | None, BeforeValidator(_off)]
+Reduction = Annotated[Annotated[float, Field(gt=0, lt=1)] | None, BeforeValidator(_off)]
+
+
+class Limit(Options):
+    """A limit on any audit's figure, on every cohort: one `[[gate.limits]]` table."""
+
+    audit: str
+    metric: str
+    params: dict[str, int | float | str | bool] = Field(default_factory=dict)
+    """Selects the figure with exactly these parameters or, failing that, all that include them."""
+    max: float | None = None
+    min: float | None = None
+    min_reduction: Reduction = None
+    """The share of its excess over chance that the figure must lose."""
+    max_loss: float | None = Field(None, ge=0)
+    """How far the figure may fall."""
+
+    @model_validator(mode="after")
+    def _limits_something(self) -> Self:
+        if all(bound is None for bound in (self.max, self.min, self.min_reduction, self.max_loss)):
+            raise ValueError("needs one of max, min, min_reduction and max_loss")
+        return self
+
+
+class GateSettings(Options):
+    """What a release must show in order to pass."""
+
+    pool: int = Field(1000, ge=2)
+    """The random pool in which linkage is judged, or the full pool if that is smaller."""
+    min_reduction: Reduction = 0.5
+    """The share of Recall@1 above chance that must go. `false` needs `max_recall`."""
+    max_recall: Share = None
+    """An absolute limit on Recall@1. Only this can pass a model that was at chance to begin with."""
+    hard_negatives: bool = True
+    """Whether linkage is also judged among reports with the same findings. Needs labels."""
+    max_probe_loss: Share = 0.01
+    """The linear probe's greatest loss of AUROC, or `false`."""
+    max_zero_shot_loss: Share = 0.02
+    """The greatest loss of zero-shot AUROC, or `false`."""
+    max_epsilon: float = Field(1.0, ge=0)
+    """The greatest epsilon of all the release's mitigations together."""
+    max_delta: float = Field(1e-5, gt=0, lt=1)
+    """The greatest delta at which that epsilon may be stated."""
+    limits: tuple[Limit, ...] = ()
+    """Further limits, on any audit."""
+
+    @model_validator(mode="after")
+    def _limits_linkage(self) -> Self:
+        if self.min_reduction is None and self.max_recall is None:
+            raise ValueError("min_reduction can be switched off only if max_recall is set")
+        return self

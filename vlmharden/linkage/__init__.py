@@ -1,0 +1,1 @@
+"""The one ranking engine, and the exact figures that follow from its counts."""

@@ -1,0 +1,39 @@
+"""Row-wise helpers that keep identical rows identical."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlmharden.cohort.records import Indices
+
+ROWS_AT_ONCE = 4096
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Rows of length 1, in float32. A zero row stays zero."""
+    result = torch.empty(vectors.shape, dtype=torch.float32, device=vectors.device)
+    for source, target in zip(vectors.split(ROWS_AT_ONCE), result.split(ROWS_AT_ONCE), strict=True):
+        target.copy_(torch.nn.functional.normalize(source.double(), eps=1e-300))
+    return result
+
+
+def distinct_rows(vectors: Tensor) -> tuple[Indices, Indices]:
+    """One row of each distinct value, ordered by the values alone, and each row's place among them."""
+    width = vectors.shape[1] * vectors.element_size() // 4
+    multipliers = np.random.default_rng(0).integers(2**64, size=width, dtype=np.uint64) | 1
+    hashes = []
+    for chunk in vectors.split(ROWS_AT_ONCE):
+        words = (chunk + 0.0).contiguous().cpu().numpy().view(np.uint32)  # Adding zero turns -0.0 into 0.0.
+        # Folding the high half down keeps every bit of the hash in play for values such as +1 and -1.
+        hashes.append((words ^ (words >> 16)).astype(np.uint64) @ multipliers)
+    _, first, place = np.unique(np.concatenate(hashes), return_index=True, return_inverse=True)
+    return first, place
+
+
+def map_rows(function: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
+    """Apply `function` once per distinct row: a matrix product may round twins differently by position."""
+    first, place = distinct_rows(vectors)
+    chunks = torch.from_numpy(first).split(ROWS_AT_ONCE)
+    return torch.cat([function(vectors[chunk]) for chunk in chunks])[place]

@@ -1,0 +1,56 @@
+"""The plugin kind that measures."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from vlmharden.errors import NotApplicable
+from vlmharden.measure.measurement import Measurement
+from vlmharden.measure.pairs import Pairs
+from vlmharden.plugin import Plugin
+from vlmharden.settings import Settings
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AuditContext:
+    test: Pairs
+    """The rows to measure: the held-out split, or an external cohort."""
+    training: Pairs | None
+    """The only rows on which an attacker or a probe may be fitted or tuned."""
+    text_encoder: Callable[[Sequence[str]], Tensor] | None
+    settings: Settings
+    gated: bool
+    """Whether a verdict will rest on the measurements."""
+    note: Callable[[str], None]
+    """Puts a sentence into the report, such as what was left out. Never give it ids or report text."""
+
+    @property
+    def train(self) -> Pairs:
+        if self.training is None:
+            raise NotApplicable("it needs training rows: give a split column or --test-fraction")
+        return self.training
+
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        """Embeddings of public text, such as prompts, under the checkpoint being audited."""
+        if self.text_encoder is None:
+            raise NotApplicable("it needs the model, and only embeddings were given")
+        return self.text_encoder(texts)
+
+    @property
+    def gate_pool(self) -> int:
+        """The random pool in which the gate judges linkage."""
+        return min(self.settings.gate.pool, self.test.records.n_studies)
+
+
+class Audit(Plugin):
+    """Measures, and never judges. It runs once per cohort and stage, and must not change its context."""
+
+    default: ClassVar[bool] = True
+    """Whether it runs when the user names no audits."""
+
+    @abstractmethod
+    def run(self, context: AuditContext) -> Iterable[Measurement]:
+        """Raise `NotApplicable` with the reason if the cohort cannot support this audit."""

@@ -1,0 +1,53 @@
+"""One split of a cohort as one checkpoint sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from vlmharden.cohort.records import Records
+from vlmharden.errors import NotApplicable
+from vlmharden.linkage.ranking import Rings, Rivals, count_rivals
+from vlmharden.linkage.vectors import map_rows, unit
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The images or the texts of a split. Nothing is embedded until it is asked for."""
+
+    load: Callable[[], Tensor]
+    head: Callable[[Tensor], Tensor] | None = None
+    """None when `load` gives finished embeddings."""
+
+    @cached_property
+    def features(self) -> Tensor:
+        """The backbone's output, one row per image."""
+        if self.head is None:
+            raise NotApplicable("it needs the model, and only embeddings were given")
+        return self.load()
+
+    @cached_property
+    def embeddings(self) -> Tensor:
+        """The head's output as the model gives it, not normalised, one row per image."""
+        return self.load() if self.head is None else map_rows(self.head, self.features)
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    records: Records
+    image: Side
+    text: Side
+
+    @cached_property
+    def rivals(self) -> Rivals:
+        """Plain cosine search, counted once for every audit that wants it."""
+        return self.rank(unit(self.image.embeddings), unit(self.text.embeddings[self.records.first_rows]))
+
+    def rank(self, queries: Tensor, reports: Tensor, rings: Rings | None = None) -> Rivals:
+        """Rank by any dot product, of one query per row with one report per study."""
+        return count_rivals(queries, reports, self.records.study, rings or self._label_rings)
+
+    @cached_property
+    def _label_rings(self) -> Rings:
+        return Rings.by_labels(self.records)

@@ -1,0 +1,108 @@
+"""The verbs: pull, read the cohort, embed once, audit, mitigate, export, reload, audit, gate, card, push."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Unpack
+
+from vlmharden.cohort.embeddings import load_embeddings
+from vlmharden.errors import HubError, InputError
+from vlmharden.hub.pull import fetch_model
+from vlmharden.hub.push import Pushed, check_target, push_release
+from vlmharden.report.schema import Report
+from vlmharden.stages.auditing import run_audits
+from vlmharden.stages.hardening import check_mitigations, harden
+from vlmharden.stages.inputs import read_inputs, split_cohort
+from vlmharden.stages.output import MODEL, staged
+from vlmharden.stages.reporting import audit_report, with_model, with_verdict, write_report
+from vlmharden.stages.session import Choices, PathLike, Session
+from vlmharden.stages.views import Features, view_of_embeddings
+
+
+def release(
+    model: PathLike,
+    cohort: PathLike,
+    out: PathLike,
+    *,
+    revision: str | None = None,
+    push_to: str | None = None,
+    **choices: Unpack[Choices],
+) -> Report:
+    """Audit `model`, harden it, audit what would ship, and write the release to `out`, whatever the verdict.
+
+    Only a release that passes is sent to `push_to`.
+    """
+    session = Session(**choices)
+    inputs = read_inputs(session, Path(cohort), need_training=True)
+    outline = check_mitigations(session, inputs)
+    if push_to is not None:
+        check_target(push_to, source_repo=None if Path(model).is_dir() else str(model))
+
+    with staged(Path(out)) as folder:
+        source = fetch_model(str(model), revision)
+        original = session.load_checkpoint(source.folder)
+        features = Features(session, inputs)
+        features.embed(original, list(inputs.parts.values()))
+        outcome = run_audits(session, features.view(original), "before", gated=True)
+
+        hardened = harden(session, original, features, outline)
+        hardened.checkpoint.export(folder / MODEL)
+        shipped = session.load_checkpoint(folder / MODEL)
+        outcome += run_audits(session, features.view(shipped), "after", gated=True)
+
+        report = with_model(audit_report(session, inputs, outcome), inputs, source, original, features)
+        report = write_report(with_verdict(report, session, inputs, outcome, hardened.privacy), folder)
+
+    if push_to is not None and report.verdict == "pass":
+        try:
+            session.progress.say(f"Pushed to {push(out, push_to).url}")
+        except HubError as error:
+            # Another release would draw new noise, and spend the privacy budget a second time.
+            raise HubError(
+                f"The release in {out} passed, but did not reach the Hub. Do not make it again; "
+                f"the command to repeat is `vlmharden push {out} {push_to}`. {error}"
+            ) from error
+    return report
+
+
+def audit(
+    model: PathLike | None = None,
+    cohort: PathLike | None = None,
+    out: PathLike | None = None,
+    *,
+    embeddings: PathLike | None = None,
+    revision: str | None = None,
+    **choices: Unpack[Choices],
+) -> Report:
+    """Measure `model` on `cohort`, or a file of `embeddings`, and write the report to `out` if given."""
+    session = Session(**choices)
+    with nullcontext() if out is None else staged(Path(out)) as folder:
+        if model is not None and cohort is not None and embeddings is None:
+            report = _audit_model(session, str(model), revision, Path(cohort))
+        elif embeddings is not None and not (model or cohort or revision or session.settings.run.external):
+            report = _audit_embeddings(session, Path(embeddings))
+        else:
+            raise InputError("Give either MODEL with --cohort, or --embeddings with no model and no cohort.")
+        return report if folder is None else write_report(report, folder)
+
+
+def push(release: PathLike, repo_id: str) -> Pushed:
+    """Send a release that passed, given as its folder or its model folder, to a private repository."""
+    model = Path(release, MODEL)
+    return push_release(model if model.is_dir() else Path(release), repo_id)
+
+
+def _audit_model(session: Session, model: str, revision: str | None, cohort: Path) -> Report:
+    inputs = read_inputs(session, cohort, need_training=False)
+    source = fetch_model(model, revision)
+    checkpoint = session.load_checkpoint(source.folder)
+    features = Features(session, inputs)
+    features.embed(checkpoint, inputs.audited)
+    outcome = run_audits(session, features.view(checkpoint), "before", gated=False)
+    return with_model(audit_report(session, inputs, outcome), inputs, source, checkpoint, features)
+
+
+def _audit_embeddings(session: Session, path: Path) -> Report:
+    cohort, image, text = load_embeddings(path, session.settings.cohort)
+    inputs = split_cohort(session, cohort, need_training=False)
+    outcome = run_audits(session, view_of_embeddings(session, inputs, image, text), "before", gated=False)
+    return audit_report(session, inputs, outcome)

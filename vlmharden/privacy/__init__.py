@@ -1,0 +1,1 @@
+"""Mitigations, and the parts of a true epsilon: secret randomness, clipping and accounting."""

@@ -1,0 +1,106 @@
+"""The sum of per-patient gradients, each clipped as a whole, without forming any of them.
+
+A linear layer's gradient for one patient is the sum over their rows of g aᵀ, for input a and output
+gradient g. Its squared norm is the sum over pairs of rows of (g·g')(a·a'). Opacus's ghost clipping uses
+the same identity, but needs every patient padded to the same number of rows.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vlmharden.cohort.records import Indices
+from vlmharden.compute import product
+
+RowLosses = Callable[[Indices], Tensor]
+"""From rows to one loss each. A row's loss must depend on no other private row."""
+
+_ROWS_AT_ONCE = 2048
+# Rows whose gradients nearly cancel could round to too small a norm; this share of their size covers that.
+_ROUNDING = 1e-6
+
+
+class PatientRows:
+    """Looks up the rows of sampled patients."""
+
+    def __init__(self, patient: Indices) -> None:
+        self.sizes = np.bincount(patient)
+        self._rows = np.argsort(patient, kind="stable")
+        self._starts = self.sizes.cumsum() - self.sizes
+
+    def batches(self, patients: Indices) -> Iterator[tuple[Indices, Indices]]:
+        """Rows, patient by patient, and how many each has. Sorted by that number; no patient is divided."""
+        patients = patients[np.argsort(self.sizes[patients], kind="stable")]
+        batch_of = self.sizes[patients].cumsum() // _ROWS_AT_ONCE
+        for batch in np.unique(batch_of):
+            members = patients[batch_of == batch]
+            sizes = self.sizes[members]
+            offsets = np.repeat(self._starts[members] - (sizes.cumsum() - sizes), sizes)
+            yield self._rows[offsets + np.arange(sizes.sum())], sizes
+
+
+def trained_parameters(layers: Sequence[nn.Linear]) -> list[Tensor]:
+    return [each for layer in layers for each in (layer.weight, layer.bias) if each is not None]
+
+
+def clipped_sum(
+    layers: Sequence[nn.Linear], losses: RowLosses, rows: PatientRows, patients: Indices, clip_norm: float
+) -> list[Tensor]:
+    """One tensor per trained parameter. A patient's gradient is that of the mean loss of their rows."""
+    sums = [torch.zeros_like(parameter) for parameter in trained_parameters(layers)]
+    for batch, sizes in rows.batches(patients):
+        inputs, gradients = _inputs_and_gradients(layers, losses, batch)
+        counts = torch.from_numpy(sizes).to(sums[0].device)
+        squares = sum(map(_squared_norms, layers, inputs, gradients, [sizes] * len(layers)))
+        norms = torch.as_tensor(squares).sqrt() / counts
+        scale = ((clip_norm / norms).clamp(max=1) / counts).repeat_interleave(counts)[:, None]
+        if not norms.isfinite().all():
+            # Such a patient adds nothing. Stopping would tell that they were sampled.
+            scale = scale.nan_to_num(0)
+            inputs, gradients = ([t.nan_to_num(0, 0, 0) for t in group] for group in (inputs, gradients))
+
+        targets = iter(sums)
+        for layer, given, gradient in zip(layers, inputs, gradients, strict=True):
+            scaled = gradient * scale
+            next(targets).add_(product(scaled.T, given.T))
+            if layer.bias is not None:
+                next(targets).add_(scaled.sum(0))
+    return sums
+
+
+def _inputs_and_gradients(
+    layers: Sequence[nn.Linear], losses: RowLosses, rows: Indices
+) -> tuple[list[Tensor], list[Tensor]]:
+    seen: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def record(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        if not torch.is_grad_enabled():  # Public inputs, such as negatives, pass without a gradient.
+            return
+        if layer in seen or output.shape[:-1] != (len(rows),):
+            raise ValueError("A trained layer must be called once per batch, with one vector per row.")
+        seen[layer] = (arguments[0].detach(), output.requires_grad_())
+
+    hooks = [layer.register_forward_hook(record) for layer in layers]
+    try:
+        with torch.enable_grad():
+            total = losses(rows).sum()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    inputs, outputs = zip(*(seen[layer] for layer in layers), strict=True)
+    return list(inputs), list(torch.autograd.grad(total, outputs))
+
+
+def _squared_norms(layer: nn.Linear, inputs: Tensor, gradients: Tensor, sizes: Indices) -> Tensor:
+    """Per patient. Patients with equally many rows are adjacent, and are done in one batched product."""
+    distinct, repeats = np.unique(sizes, return_counts=True)
+    lengths = (distinct * repeats).tolist()
+    parts = []
+    for size, given, gradient in zip(distinct, inputs.split(lengths), gradients.split(lengths), strict=True):
+        a, g = given.reshape(-1, size, given.shape[1]), gradient.reshape(-1, size, gradient.shape[1])
+        terms = (a @ a.mT + (layer.bias is not None)) * (g @ g.mT)
+        margin = _ROUNDING * terms.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
+        parts.append(terms.sum((1, 2)).clamp(min=0) + margin)
+    return torch.cat(parts)

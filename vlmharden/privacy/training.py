@@ -1,0 +1,46 @@
+"""DP-SGD with the patient as the unit."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from vlmharden.cohort.records import Indices
+from vlmharden.compute import FastLinearLayers
+from vlmharden.privacy.accounting import Mechanism
+from vlmharden.privacy.clipping import PatientRows, RowLosses, clipped_sum, trained_parameters
+from vlmharden.privacy.randomness import SecretRandomness
+
+
+def noisy_gradients(
+    layers: Sequence[nn.Linear], losses: RowLosses, patient: Indices, mechanism: Mechanism, clip_norm: float
+) -> Iterator[list[Tensor]]:
+    """Exactly the mechanism's steps, each at the layers' weights of that moment. Empty batches count too."""
+    randomness = SecretRandomness()
+    rows = PatientRows(patient)
+    # The batch's true size is private, so the sum is divided by its expected size.
+    expected = mechanism.sample_rate * len(rows.sizes)
+    for _ in range(mechanism.steps):
+        sampled = randomness.poisson_sample(len(rows.sizes), mechanism.sample_rate)
+        with FastLinearLayers():
+            sums = clipped_sum(layers, losses, rows, sampled, clip_norm)
+        yield [randomness.noised(each, mechanism.noise_multiplier * clip_norm) / expected for each in sums]
+
+
+def train_privately(
+    layers: Sequence[nn.Linear],
+    losses: RowLosses,
+    patient: Indices,
+    mechanism: Mechanism,
+    *,
+    clip_norm: float,
+    optimizer: torch.optim.Optimizer,
+    advance: Callable[[int], None] = lambda _: None,
+) -> None:
+    """Train `layers` in place. The optimizer sees noised gradients only; `patient` is each row's code."""
+    for gradients in noisy_gradients(layers, losses, patient, mechanism, clip_norm):
+        for parameter, gradient in zip(trained_parameters(layers), gradients, strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+        advance(1)
+    optimizer.zero_grad()

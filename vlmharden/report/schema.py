@@ -1,0 +1,134 @@
+"""The format of `report.json`. A released field never changes its meaning; a change raises `schema`."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Stage = Literal["before", "after"]
+Scalars = dict[str, int | float | str | bool]
+
+TEST = "test"
+"""The name of the held-out split among the cohorts."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, serialize_by_alias=True)
+
+
+class Figure(Record):
+    """Rates are fractions. `low` and `high` bound a 95% interval over patients."""
+
+    audit: str
+    stage: Stage
+    cohort: str
+    metric: str
+    params: Scalars
+    value: float
+    low: float | None = None
+    high: float | None = None
+    chance: float | None = None
+    queries: int | None = None
+    patients: int | None = None
+    ties_as_hits: float | None = None
+    details: Scalars = Field(default_factory=dict)
+
+
+class Check(Record):
+    """One limit of the gate. `value` and its interval are of the limited quantity, such as the reduction."""
+
+    name: str
+    cohort: str | None = None
+    kind: Literal["min_reduction", "max", "min", "max_loss", "budget", "measured"]
+    limit: float | None = None
+    outcome: Verdict
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    reason: str | None = None
+
+
+class SpentMechanism(Record):
+    mitigation: str
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+
+
+class Privacy(Record):
+    epsilon: float | None
+    """Null if any mitigation was not private."""
+    delta: float | None
+    unit: Literal["patient"] = "patient"
+    mechanisms: list[SpentMechanism]
+    accountant: str
+    randomness: str
+
+
+class Note(Record):
+    audit: str
+    cohort: str
+    text: str
+
+
+class Counts(Record):
+    images: int
+    studies: int
+    patients: int
+    labels: list[str]
+    truncated_texts: float | None = None
+    """The share of reports cut at the model's token limit."""
+
+
+class SourceModel(Record):
+    repo_id: str | None
+    """Null for a local folder, whose path is never recorded."""
+    commit: str | None
+    public: bool | None
+    family: str
+    license: dict[str, str]
+    library: str
+    loading_code: str
+
+
+class Report(Record):
+    schema_version: Literal[1] = Field(1, alias="schema")
+    verdict: Verdict | None
+    """Null for an audit."""
+    synthetic: bool
+    created: str
+    measurements: list[Figure]
+    checks: list[Check]
+    problems: list[str]
+    """Why the figures cannot be trusted. A release with any does not pass."""
+    not_run: list[Note]
+    notes: list[Note]
+    privacy: Privacy | None
+    mitigations: list[str]
+    source: SourceModel | None
+    cohorts: dict[str, Counts]
+    """`train`, `test` and each external cohort."""
+    reading: dict[str, Scalars]
+    """How each cohort was read and split."""
+    files: dict[str, str]
+    """The SHA-256 of every file in the model folder but the card and this report."""
+    settings: dict[str, dict[str, Any]]
+    versions: dict[str, str]
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        return cls.model_validate_json(Path(path).read_bytes())
+
+    def find(
+        self, audit: str, metric: str, stage: Stage = "before", cohort: str = TEST, **params: Any
+    ) -> Figure:
+        """The figure with exactly these parameters or, failing that, the only one that includes them."""
+        key = (audit, metric, stage, cohort)
+        named = [f for f in self.measurements if (f.audit, f.metric, f.stage, f.cohort) == key]
+        found = [f for f in named if f.params == params] or [
+            f for f in named if params.items() <= f.params.items()
+        ]
+        if len(found) != 1:
+            raise KeyError(f"{len(found)} figures match {key} with {params}")
+        return found[0]

@@ -1,0 +1,1 @@
+"""The stages that `pipeline` strings together."""

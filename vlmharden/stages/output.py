@@ -1,0 +1,57 @@
+"""The output folder. Results appear in it whole or not at all, and earlier ones are never destroyed."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from vlmharden.errors import InputError
+from vlmharden.report.schema import Report
+
+MODEL, REPORT, PAGE = "model", "report.json", "report.html"
+_RESULTS = (REPORT, PAGE, MODEL)
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """Yields a hidden folder whose files move into `out` if the block ends well."""
+    _check_replaceable(out)
+    created = not out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=out))
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
+    try:
+        yield staging
+        _set_aside(out)
+        # The report comes last, so that its presence vouches for the rest.
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == REPORT):
+            path.replace(out / path.name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        if created:
+            with suppress(OSError):  # Succeeds only if nothing was written.
+                out.rmdir()
+
+
+def _check_replaceable(out: Path) -> None:
+    if taken := [name for name in _RESULTS if (out / name).exists()]:
+        try:
+            Report.read(out / REPORT)
+        except (OSError, ValueError):
+            raise InputError(
+                f"{out} already has {' and '.join(taken)}, not from a finished vlmharden run. "
+                "Choose another --out."
+            ) from None
+
+
+def _set_aside(out: Path) -> None:
+    """DP noise cannot be drawn again, so an earlier release is irreplaceable."""
+    if earlier := [out / name for name in _RESULTS if (out / name).exists()]:
+        (out / "earlier").mkdir(exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=out / "earlier"))
+        for path in earlier:
+            path.replace(folder / path.name)

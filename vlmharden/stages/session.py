@@ -1,0 +1,74 @@
+"""What every stage of one run shares."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from vlmharden.checkpoint.checkpoint import Checkpoint, Family, load_checkpoint
+from vlmharden.compute import choose_device
+from vlmharden.features.cache import default_cache
+from vlmharden.features.encoder import Encoder
+from vlmharden.measure.audit import Audit
+from vlmharden.privacy.mitigation import Mitigation
+from vlmharden.progress import Progress
+from vlmharden.registry import Registry
+from vlmharden.settings import load_settings
+
+PathLike = str | Path
+
+
+class Choices(TypedDict, total=False):
+    """The keyword arguments that every verb takes. Each mirrors the command's option of that name."""
+
+    config: PathLike | None
+    settings: Mapping[str, Any] | None
+    """Overrides, as `--set` gives them: `{"dp-head.epsilon": 0.5}`."""
+    audits: Sequence[str] | None
+    mitigations: Sequence[str] | None
+    external: Mapping[str, PathLike] | None
+    test_fraction: float | None
+    seed: int | None
+    device: str | None
+    cache: PathLike | None
+    plugins: Sequence[object]
+    """Modules or objects with hooks, beyond the installed ones."""
+    synthetic: bool
+    """Marks the report and the card as being about invented data."""
+    quiet: bool
+
+
+_SHORTHANDS = {
+    "test_fraction": "cohort.test_fraction",
+    **{name: f"run.{name}" for name in ("audits", "mitigations", "external", "seed", "device", "cache")},
+}
+
+
+class Session:
+    def __init__(self, **choices: Unpack[Choices]) -> None:
+        if unknown := choices.keys() - Choices.__annotations__:
+            raise TypeError(f"Unexpected keyword arguments: {', '.join(sorted(unknown))}")
+        given: Mapping[str, Any] = choices
+        overrides = {key: given[name] for name, key in _SHORTHANDS.items() if given.get(name) is not None}
+        config = choices.get("config")
+        self.registry = Registry(*choices.get("plugins", ()))
+        self.settings = load_settings(
+            {name: plugin.options_model() for name, plugin in self.registry.classes.items()},
+            None if config is None else Path(config),
+            {**(choices.get("settings") or {}), **overrides},
+        )
+        run = self.settings.run
+        installed = self.registry.create_all(Audit, self.settings)
+        names = run.audits or [audit.name for audit in installed if audit.default]
+        self.audits = [self.registry.create(Audit, name, self.settings) for name in dict.fromkeys(names)]
+        self.mitigations = [self.registry.create(Mitigation, name, self.settings) for name in run.mitigations]
+        self.device = choose_device(run.device)
+        self.progress = Progress(quiet=choices.get("quiet", False))
+        self.synthetic = choices.get("synthetic", False)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder((self.settings.run.cache or default_cache()).expanduser(), self.device, self.progress)
+
+    def load_checkpoint(self, folder: Path) -> Checkpoint:
+        return load_checkpoint(folder, self.registry.create_all(Family, self.settings))
