@@ -13,7 +13,7 @@ import pytest
 
 from loopback_hub import LoopbackHub
 
-pytest_plugins = ["fixtures"]
+pytest_plugins = ["shared_fixtures"]
 
 if "huggingface_hub.constants" in sys.modules:
     raise pytest.UsageError("A pytest plugin imported huggingface_hub before it was isolated. Disable it.")

@@ -50,7 +50,8 @@ def test_a_changed_backbone_or_preprocessing_misses_and_a_changed_head_does_not(
         return folder
 
     assert embedded(with_changed("vision_model.post_layernorm.bias")) == 20
-    assert embedded(folder := with_changed("visual_projection.weight")) == 0
+    folder = with_changed("visual_projection.weight")
+    assert embedded(folder) == 0
     config = folder / "preprocessor_config.json"
     config.write_text(json.dumps({**json.loads(config.read_text()), "image_mean": [0.4] * 3}))
     assert embedded(folder) == 20

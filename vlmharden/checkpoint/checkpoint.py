@@ -41,6 +41,9 @@ class Checkpoint:
             self, weights=weights, image=_reread(self.image, weights), text=_reread(self.text, weights)
         )
 
+    def identity(self, tower: Tower) -> str:
+        return self.weights.digest(tower.head.tensor_names.values(), tower.digest)
+
     def export(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         self.weights.write(folder)

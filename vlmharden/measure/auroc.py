@@ -1,7 +1,5 @@
 """AUROC as a mean over rows, so that it is resampled and paired like any rate."""
 
-import hashlib
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,7 +8,13 @@ from vlmharden.measure.measurement import Evidence, Floats, Measurement, Params,
 
 
 def auroc(
-    metric: str, scores: Floats, labels: NDArray[np.int8], patients: Indices, params: Params | None = None
+    metric: str,
+    scores: Floats,
+    labels: NDArray[np.int8],
+    patients: Indices,
+    params: Params | None = None,
+    *,
+    basis: str | None = None,
 ) -> Measurement:
     """The macro AUROC of rows x labels. Rows labelled -1 are left out; each label needs both classes.
 
@@ -41,7 +45,7 @@ def auroc(
         counts,
         floor=value - swing * value / 2,
         ceiling=value + swing * (1 - value) / 2,
-        basis=hashlib.sha256(scores.tobytes()).hexdigest(),
+        basis=basis,
     )
     return Measurement(metric, value, params or {}, chance=0.5, evidence=evidence)
 

@@ -22,7 +22,7 @@ class Evidence:
     ceiling: float
     """The worst and best mean that a patient outside the sample could have."""
     basis: str | None = None
-    """A digest of the scores behind it. Two figures with one basis differ by exactly nothing."""
+    """The `Side.identity` of all that the figure depends on. With one basis, two figures cannot differ."""
 
     @property
     def mean(self) -> float:

@@ -19,6 +19,8 @@ class Side:
     load: Callable[[], Tensor]
     head: Callable[[Tensor], Tensor] | None = None
     """None when `load` gives finished embeddings."""
+    identity: str | None = None
+    """A digest of the whole tower, head included."""
 
     @cached_property
     def features(self) -> Tensor:

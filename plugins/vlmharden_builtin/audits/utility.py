@@ -45,9 +45,12 @@ class Utility(Audit):
                 context.note(f"{metric} was not measured: {reason}.")
                 continue
             labels = label_columns(records, names)
-            yield auroc(metric, scores, labels, records.patient)
+            basis = context.test.image.identity if scorer is _probe else None
+            yield auroc(metric, scores, labels, records.patient, basis=basis)
             for i, name in enumerate(names):
-                yield auroc(metric, scores[:, [i]], labels[:, [i]], records.patient, {"label": name})
+                yield auroc(
+                    metric, scores[:, [i]], labels[:, [i]], records.patient, {"label": name}, basis=basis
+                )
 
 
 def _probe(context: AuditContext, names: Sequence[str]) -> Scores:
