@@ -1,3 +1,4 @@
+from .checkpoint.checkpoint import BlankText as BlankText
 from .checkpoint.checkpoint import Checkpoint as Checkpoint
 from .checkpoint.checkpoint import Family as Family
 from .checkpoint.side_files import parse_json as parse_json
@@ -10,8 +11,8 @@ from .checkpoint.towers import Tokens as Tokens
 from .checkpoint.weights import Weights as Weights
 from .checkpoint.weights import read_weights as read_weights
 from .cohort.cells import column_key as column_key
-from .cohort.format import MAX_ROWS as MAX_ROWS
 from .cohort.format import CohortFormat as CohortFormat
+from .cohort.format import MAX_ROWS as MAX_ROWS
 from .cohort.format import RawCohort as RawCohort
 from .cohort.images import ImageSource as ImageSource
 from .cohort.records import Records as Records

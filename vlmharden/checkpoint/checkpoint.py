@@ -1,11 +1,13 @@
 """A loaded checkpoint, and the plugin kind that knows how to load one."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypeVar
+
+from torch import nn
 
 from vlmharden.checkpoint.side_files import write_side_files
 from vlmharden.checkpoint.towers import Head, ImageTower, TextTower, Tower
@@ -50,6 +52,16 @@ class Checkpoint:
         write_side_files(self.files, folder)
 
 
+@dataclass(frozen=True, eq=False)
+class BlankText:
+    """A text side with fresh random weights, to be trained in place. It takes the old tower's tokens."""
+
+    backbone: nn.Module
+    head: Head
+    install: Callable[[], Checkpoint]
+    """The checkpoint with this text side as it now stands, and no tensor of the old one."""
+
+
 class Family(Plugin):
     """One checkpoint layout. Nothing else knows a tensor's name."""
 
@@ -60,6 +72,10 @@ class Family(Plugin):
     @abstractmethod
     def load(self, folder: Path) -> Checkpoint:
         """Load without running any of the folder's code. A missing tensor is an `InputError` naming it."""
+
+    def blank_text(self, checkpoint: Checkpoint, *, width: int, layers: int) -> BlankText:
+        """A text side in the stock architecture, of about that size where the stock loader allows."""
+        raise InputError(f"The family {self.name} cannot replace its text tower. Choose another mitigation.")
 
 
 def load_checkpoint(folder: Path, families: Sequence[Family]) -> Checkpoint:

@@ -101,6 +101,10 @@ def tokenize(tokenizer: Any, texts: Sequence[str], limit: int) -> list[Tokens]:
     return [Tokens(next(cut), True) if len(row) > limit else Tokens(row, False) for row in whole]
 
 
+def vocabulary(tokenizer: Any) -> list[str]:
+    return [text.strip() for text in tokenizer.batch_decode([[i] for i in range(len(tokenizer))])]
+
+
 def pad(batch: Sequence[list[int]], pad_id: int, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Ids padded on the right, and their attention mask."""
     ids = torch.tensor([row + [pad_id] * (length - len(row)) for row in batch], device=device)

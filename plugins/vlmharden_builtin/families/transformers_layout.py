@@ -1,7 +1,9 @@
 """What the families that transformers itself loads have in common."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,6 +11,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from vlmharden import (
+    BlankText,
     Checkpoint,
     Family,
     Head,
@@ -56,6 +59,33 @@ class TransformersFamily(Family):
         candidates = ["model.safetensors", "pytorch_model.bin"]
         return self.assemble(files, read_weights(folder, candidates, ships_as="model.safetensors"))
 
+    def blank_text(self, checkpoint: Checkpoint, *, width: int, layers: int) -> BlankText:
+        config = parse_json("config.json", checkpoint.files["config.json"])
+        old = checkpoint.text.head
+        config["text_config"] = {
+            **(config.get("text_config") or {}),
+            **(config.pop("text_config_dict", None) or {}),
+            "hidden_size": width,
+            "intermediate_size": 2 * width,
+            "num_hidden_layers": layers,
+            "num_attention_heads": 4,
+            "projection_size": old.projection.out_features,
+        }
+        files = {**checkpoint.files, "config.json": json.dumps(config, indent=2).encode()}
+        with stock.loading("model") as transformers:
+            model_class = getattr(transformers, self.model_classes[config["model_type"]])
+            model = model_class(model_class.config_class.from_dict(json.loads(files["config.json"])))
+        fresh = {name: tensor for name, tensor in model.state_dict().items() if name.startswith("text_")}
+        tokenizer = stock.load_tokenizer(files, model.config.text_config.vocab_size)
+
+        def install() -> Checkpoint:
+            weights, anchor = checkpoint.weights, old.tensor_names["projection.weight"]
+            kept = weights.without(name for name in weights.tensors if name.startswith("text_"))
+            dtype, file = weights.tensors[anchor].dtype, weights.file_of[anchor]
+            return self.assemble(files, kept.with_new(fresh, dtype=dtype, file=file))
+
+        return BlankText(*self.split_text_side(model, tokenizer.pad_token_id or 0), install)
+
     def assemble(self, files: Mapping[str, bytes], weights: Weights) -> Checkpoint:
         config = parse_json("config.json", files["config.json"])
         class_name = self.model_classes[config["model_type"]]
@@ -92,6 +122,7 @@ class TransformersFamily(Family):
                 head=text_head,
                 digest=digest("text", text_head, stock.TOKENIZER_FILES),
                 tokenize=tokenize,
+                vocabulary=partial(stock.vocabulary, tokenizer),
             ),
             weights=weights,
             files=files,
