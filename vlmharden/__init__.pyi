@@ -11,8 +11,8 @@ from .checkpoint.towers import Tokens as Tokens
 from .checkpoint.weights import Weights as Weights
 from .checkpoint.weights import read_weights as read_weights
 from .cohort.cells import column_key as column_key
-from .cohort.format import CohortFormat as CohortFormat
 from .cohort.format import MAX_ROWS as MAX_ROWS
+from .cohort.format import CohortFormat as CohortFormat
 from .cohort.format import RawCohort as RawCohort
 from .cohort.images import ImageSource as ImageSource
 from .cohort.records import Records as Records
@@ -26,6 +26,7 @@ from .errors import PluginError as PluginError
 from .errors import VlmhardenError as VlmhardenError
 from .hookspecs import Register as Register
 from .hookspecs import hookimpl as hookimpl
+from .hub.companions import Companion as Companion
 from .linkage.metrics import paper_metrics as paper_metrics
 from .linkage.metrics import patient_recall as patient_recall
 from .linkage.metrics import recall as recall
@@ -52,5 +53,6 @@ from .privacy.mitigation import Outline as Outline
 from .privacy.training import train_privately as train_privately
 from .prompts import spoken as spoken
 from .report.schema import Report as Report
+from .stages.pulling import pull as pull
 
 __version__: str

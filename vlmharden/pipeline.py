@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Unpack
 
+from vlmharden.checkpoint.licence import with_notices
 from vlmharden.cohort.embeddings import load_embeddings
 from vlmharden.errors import HubError, InputError
 from vlmharden.hub.pull import fetch_model
@@ -45,7 +46,7 @@ def release(
         outcome = run_audits(session, features.view(original), "before", gated=True)
 
         hardened = harden(session, original, features, outline)
-        hardened.checkpoint.export(folder / MODEL)
+        with_notices(hardened.checkpoint, source).export(folder / MODEL)
         shipped = session.load_checkpoint(folder / MODEL)
         outcome += run_audits(session, features.view(shipped), "after", gated=True)
 

@@ -13,6 +13,7 @@ from vlmharden.checkpoint.side_files import write_side_files
 from vlmharden.checkpoint.towers import Head, ImageTower, TextTower, Tower
 from vlmharden.checkpoint.weights import Weights
 from vlmharden.errors import InputError
+from vlmharden.hub.companions import Companion, fetch_companion
 from vlmharden.plugin import Plugin
 
 SomeTower = TypeVar("SomeTower", bound=Tower)
@@ -73,15 +74,29 @@ class Family(Plugin):
     def load(self, folder: Path) -> Checkpoint:
         """Load without running any of the folder's code. A missing tensor is an `InputError` naming it."""
 
+    def companions(self, folder: Path) -> Sequence[Companion]:
+        """What the folder still needs from other repositories. It must then ship among the side files."""
+        return ()
+
+    def load_with(self, folder: Path, fetched: Mapping[str, bytes]) -> Checkpoint:
+        """Load as if the companions' files were in the folder. A family with companions overrides this."""
+        return self.load(folder)
+
     def blank_text(self, checkpoint: Checkpoint, *, width: int, layers: int) -> BlankText:
         """A text side in the stock architecture, of about that size where the stock loader allows."""
         raise InputError(f"The family {self.name} cannot replace its text tower. Choose another mitigation.")
 
 
 def load_checkpoint(folder: Path, families: Sequence[Family]) -> Checkpoint:
+    family = family_of(folder, families)
+    fetched = [fetch_companion(companion, folder) for companion in family.companions(folder)]
+    return family.load_with(folder, {name: file for each in fetched for name, file in each.files.items()})
+
+
+def family_of(folder: Path, families: Sequence[Family]) -> Family:
     matching = [family for family in families if family.recognises(folder)]
     if len(matching) == 1:
-        return matching[0].load(folder)
+        return matching[0]
     if matching:
         names = " and ".join(family.name for family in matching)
         raise InputError(f"The families {names} both claim this checkpoint. Uninstall one of them.")
@@ -95,7 +110,6 @@ def load_checkpoint(folder: Path, families: Sequence[Family]) -> Checkpoint:
 
 def _reread(tower: SomeTower, weights: Weights) -> SomeTower:
     head = deepcopy(tower.head)
-    state = head.state_dict()
-    for key, stored in head.tensor_names.items():
-        state[key].copy_(weights.tensors[stored].reshape(state[key].shape))
+    for name, tensor in head.stored_tensors().items():
+        tensor.copy_(weights.tensors[name].reshape(tensor.shape))
     return replace(tower, head=head)

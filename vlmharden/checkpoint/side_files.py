@@ -1,6 +1,7 @@
 """The files that ship beside the weights. Only listed names are read, so no stray copy of a head survives."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -9,21 +10,25 @@ from typing import Any
 
 from vlmharden.errors import InputError
 
-_NOTICES = [
-    stem + suffix for stem in ("LICENSE", "LICENCE", "NOTICE", "Notice") for suffix in ("", ".md", ".txt")
-]
+_NOTICE = re.compile(r"(licen[cs]e|notice|copying|terms)([-_][\w-]+)?(\.(md|txt|rst))?", re.IGNORECASE)
 # Where the model once lay on its trainer's disk, and a pointer that would redirect the stock loader.
 _DROPPED_KEYS = {"_name_or_path", "name_or_path", "transformers_weights"}
 
 
-def read_side_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
-    """Those of `names` that exist, and any licence or notice, with local paths taken out of configs."""
-    files = {}
-    for name in [*names, *_NOTICES]:
-        if (folder / name).is_file():
-            content = (folder / name).read_bytes()
-            files[name] = _without_paths(name, content) if name.endswith("config.json") else content
-    return files
+def read_side_files(
+    folder: Path, names: Iterable[str], fetched: Mapping[str, bytes] | None = None
+) -> dict[str, bytes]:
+    """Those of `names` that exist, any licence or notice, and `fetched`, with no local path in a config."""
+    notices = sorted(path.name for path in folder.iterdir() if is_notice(path.name))
+    files = {name: (folder / name).read_bytes() for name in [*names, *notices] if (folder / name).is_file()}
+    return {
+        name: _without_paths(name, content) if name.endswith("config.json") else content
+        for name, content in {**files, **(fetched or {})}.items()
+    }
+
+
+def is_notice(name: str) -> bool:
+    return _NOTICE.fullmatch(name) is not None
 
 
 def parse_json(name: str, content: bytes) -> dict[str, Any]:

@@ -13,6 +13,7 @@ class Head(nn.Module):
 
     `stored_as` maps each submodule's path here to its path in the checkpoint, such as
     `{"projection": "text_projection"}`. Each row is handled on its own, which DP training relies on.
+    `stored_transposed` names the projection's weight where the checkpoint keeps it as inputs x outputs.
     """
 
     def __init__(
@@ -22,6 +23,7 @@ class Head(nn.Module):
         *,
         before: nn.Module | None = None,
         after: nn.Module | None = None,
+        stored_transposed: str | None = None,
     ) -> None:
         super().__init__()
         self.before = before or nn.Identity()
@@ -32,6 +34,9 @@ class Head(nn.Module):
             for path, stored in stored_as.items()
             for key in self.get_submodule(path).state_dict()
         }
+        if stored_transposed:
+            self.tensor_names["projection.weight"] = stored_transposed
+        self._transposed = stored_transposed
         self.eval().requires_grad_(False)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -39,9 +44,12 @@ class Head(nn.Module):
         return embeddings
 
     def stored_tensors(self) -> dict[str, Tensor]:
-        """This head's tensors under their names in the checkpoint."""
+        """This head's tensors under their names in the checkpoint. They share its memory."""
         state = self.state_dict()
-        return {stored: state[key] for key, stored in self.tensor_names.items()}
+        return {
+            stored: state[key].T if stored == self._transposed else state[key]
+            for key, stored in self.tensor_names.items()
+        }
 
 
 class Tokens(NamedTuple):

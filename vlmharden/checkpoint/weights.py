@@ -23,6 +23,14 @@ class Weights:
     file_of: Mapping[str, str]
     index: str | None = None
     """The name of the shard index to write, for a sharded checkpoint."""
+    notice: str | None = None
+    """Written into each file's metadata."""
+
+    def beside(self, other: "Weights") -> "Weights":
+        """Together with the tensors of another file, which no shard index will list."""
+        return replace(
+            self, tensors={**self.tensors, **other.tensors}, file_of={**self.file_of, **other.file_of}
+        )
 
     def updated(self, values: Mapping[str, Tensor]) -> "Weights":
         """With new values for some tensors, each rounded to its stored dtype and shape."""
@@ -56,12 +64,15 @@ class Weights:
 
     def write(self, folder: Path) -> None:
         file_of = {name: self.file_of[name] for name in self.tensors}
+        metadata = {"format": "pt", **({"modification_notice": self.notice} if self.notice else {})}
         for file in set(file_of.values()):
             shard = _unshared({name: self.tensors[name] for name in file_of if file_of[name] == file})
-            save_file(shard, folder / file, metadata={"format": "pt"})
+            save_file(shard, folder / file, metadata=metadata)
         if self.index:
-            size = sum(tensor.nbytes for tensor in self.tensors.values())
-            index = {"metadata": {"total_size": size}, "weight_map": file_of}
+            stem = self.index.partition(".")[0]
+            shards = {name: file for name, file in file_of.items() if file.startswith(f"{stem}-")}
+            size = sum(self.tensors[name].nbytes for name in shards)
+            index = {"metadata": {"total_size": size}, "weight_map": shards}
             (folder / self.index).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
@@ -107,9 +118,12 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         ) from error
     except (SafetensorError, RuntimeError, OSError, EOFError, KeyError, IndexError) as error:
         raise InputError(f"{path.name} cannot be read ({error}). Download it again in full.") from error
+    if isinstance(tensors, dict):  # A training checkpoint, whose optimiser state must not ship.
+        tensors = tensors.get("state_dict", tensors)
     if not isinstance(tensors, dict) or not all(isinstance(v, Tensor) for v in tensors.values()):
         raise InputError(f"{path.name} is not a plain table of tensors. Save the model's state_dict alone.")
-    return {name: tensor.detach() for name, tensor in tensors.items()}
+    # DistributedDataParallel puts "module." before every name.
+    return {name.removeprefix("module."): tensor.detach() for name, tensor in tensors.items()}
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -6,16 +6,22 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _SIDE_FILE = re.compile(
-    r".*\.(json|txt|md|model|spm|vocab|tiktoken|ya?ml|py)|(licen[cs]e|notice|copying|readme).*", re.IGNORECASE
+    r".*\.(json|txt|md|model|spm|vocab|tiktoken|ya?ml|py)|(licen[cs]e|notice|copying|terms|readme).*",
+    re.IGNORECASE,
 )
 _SHARDS = r"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?"
 _LAYOUTS = (
     _SHARDS.format(stem="model", suffix="safetensors"),
     _SHARDS.format(stem="pytorch_model", suffix="bin"),
-    r"open_clip_model\.safetensors",
-    r"open_clip_pytorch_model\.bin",
 )
 """Alternative copies of the same weights, the preferred one first."""
+_OPEN_CLIP = (
+    r"open_clip_model\.safetensors",
+    r"open_clip_pytorch_model\.safetensors",
+    r"open_clip_pytorch_model\.bin",
+    r"open_clip_pytorch_model\.pth",
+)
+"""Preferred to the others where open_clip's configuration is there."""
 _COPY = re.compile(r"(open_clip_)?(pytorch_)?model[.-]")
 _NOT_A_TOWER = re.compile(r"optimizer|scheduler|scaler|rng_state|training_args|openvino|tf_model|flax_model")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
@@ -28,7 +34,8 @@ _PICTURE = re.compile(r".*\.(png|jpe?g|gif|webp|svg|pdf)")
 def weight_files(names: Iterable[str]) -> list[str]:
     """One copy of the weights with its shard index, and one of each tower that is kept in its own file."""
     names = [name for name in names if "/" not in name]
-    layouts = ([name for name in names if re.fullmatch(layout, name)] for layout in _LAYOUTS)
+    order = _OPEN_CLIP + _LAYOUTS if "open_clip_config.json" in names else _LAYOUTS + _OPEN_CLIP
+    layouts = ([name for name in names if re.fullmatch(layout, name)] for layout in order)
     main = next(filter(None, layouts), [])
     towers: dict[str, str] = {}
     for suffix in _WEIGHT_SUFFIXES:

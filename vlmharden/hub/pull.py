@@ -27,6 +27,7 @@ from huggingface_hub.errors import (
 from vlmharden.errors import HubError, InputError
 from vlmharden.hub import client
 from vlmharden.hub.files import sha256, side_files, weight_files
+from vlmharden.hub.origin import read_origin
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Source:
 
     folder: Path
     repo_id: str | None
-    """None for a local folder, like `commit`."""
+    """None for a local folder that `pull` did not write, like `commit`."""
     commit: str | None
     public: bool | None
     """None when unknown: a local folder, or offline. A gated repository counts as public."""
@@ -52,7 +53,7 @@ def fetch_model(model: str, revision: str | None = None) -> Source:
     if model and folder.is_dir():
         if revision is not None:
             raise InputError(f"--revision applies to Hub models, but {model} is a folder. Leave it out.")
-        return _describe(folder)
+        return _describe_local(folder)
     if folder.is_file():
         raise InputError(
             f"{model} is a file. Give the folder that holds the weights and their configuration."
@@ -139,6 +140,16 @@ def _from_cache(repo_id: str, revision: str | None) -> Source:
             f"HF_HUB_OFFLINE is set, and the cached copy of {repo_id} lacks {', '.join(missing)}. {remedy}"
         )
     return _describe(folder, repo_id=repo_id, commit=folder.name)
+
+
+def _describe_local(folder: Path) -> Source:
+    origin = read_origin(folder)
+    if origin is None:
+        return _describe(folder)
+    if not origin.describes(folder):
+        logger.warning("%s has changed since it was pulled, so the card will name no commit.", folder)
+        return _describe(folder, repo_id=origin.repo_id)
+    return _describe(folder, repo_id=origin.repo_id, commit=origin.commit, public=origin.public)
 
 
 def _describe(
