@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from vlmharden import Head
 from vlmharden_builtin.families import stock
@@ -14,7 +15,7 @@ from vlmharden_builtin.families.transformers_layout import TransformersFamily
 
 
 class Siglip(TransformersFamily):
-    """SigLIP, as transformers saves it."""
+    """SigLIP, fixed-size SigLIP2 and MedSigLIP, as transformers saves them."""
 
     name = "siglip"
     model_classes: ClassVar[Mapping[str, str]] = {"siglip": "SiglipModel"}
@@ -43,6 +44,36 @@ class Siglip(TransformersFamily):
         return text.lower()
 
 
+class SiglipNaFlex(Siglip):
+    """SigLIP2 NaFlex, which keeps each image's aspect ratio."""
+
+    name = "siglip-naflex"
+    model_classes: ClassVar[Mapping[str, str]] = {"siglip2": "Siglip2Model"}
+
+    def split_image_side(self, model: Any) -> tuple[nn.Module, Head]:
+        _, head = super().split_image_side(model)
+        return _PatchGrids(model.vision_model), head
+
+    def backbone_input(self, processed: Any) -> Tensor:
+        """Rows x columns x the pixels of a patch."""
+        rows, columns = processed["spatial_shapes"][0].tolist()
+        return super().backbone_input(processed)[: rows * columns].reshape(rows, columns, -1)
+
+
+class _PatchGrids(nn.Module):
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, batch: list[Tensor]) -> Tensor:
+        device = stock.device_of(self)
+        shapes = torch.tensor([grid.shape[:2] for grid in batch], device=device)
+        patches = pad_sequence([grid.flatten(0, 1) for grid in batch], batch_first=True).to(device)
+        mask = torch.arange(patches.shape[1], device=device) < shapes.prod(1, keepdim=True)
+        pooled: Tensor = self.encoder(patches, mask.long(), shapes).pooler_output
+        return pooled
+
+
 class _AttentionUpToProjection(nn.Module):
     """The stock attention pooling with the identity for `out_proj`, which belongs to the head."""
 
@@ -53,8 +84,9 @@ class _AttentionUpToProjection(nn.Module):
         nn.init.eye_(self.attention.out_proj.weight)
         nn.init.zeros_(self.attention.out_proj.bias)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        pooled: Tensor = self.attention(self.probe.expand(len(tokens), -1, -1), tokens, tokens)[0]
+    def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        probe, padding = self.probe.expand(len(tokens), -1, -1), None if mask is None else mask == 0
+        pooled: Tensor = self.attention(probe, tokens, tokens, key_padding_mask=padding)[0]
         return pooled[:, 0]
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from vlmharden import InputError, Tokens, Weights, side_files_folder
+from vlmharden import InputError, Tokens, Weights, parse_json, side_files_folder
 
 VOCABULARY_FILES = (
     "tokenizer.json",
@@ -26,6 +27,24 @@ TOKENIZER_FILES = (
     "added_tokens.json",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+LOCAL_FOLDER = """from huggingface_hub import snapshot_download
+from pathlib import Path
+
+folder = Path(source if Path(source).is_dir() else snapshot_download(source))"""
+"""The start of a card's loading code, for a library that is given a folder."""
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Empty if there is none."""
+    config = folder / "config.json"
+    return parse_json(config.name, config.read_bytes()) if config.is_file() else {}
+
+
+def is_open_clip(folder: Path) -> bool:
+    """Some repositories hold a model in both libraries' layouts. Then open_clip's is the one used."""
+    if not (folder / "open_clip_config.json").is_file():
+        return False
+    return any(folder.glob("open_clip_*model.*")) or "text_config" not in read_config(folder)
 
 
 @contextmanager
@@ -76,12 +95,14 @@ def load_model(
     return model.eval().requires_grad_(False), weights.without(found["unexpected_keys"])
 
 
-def load_tokenizer(files: Mapping[str, bytes], vocabulary_size: int) -> Any:
+def load_tokenizer(
+    files: Mapping[str, bytes], vocabulary_size: int, class_name: str = "AutoTokenizer"
+) -> Any:
     # Without a vocabulary transformers builds an empty tokenizer, to which all reports read alike.
     if not files.keys() & set(VOCABULARY_FILES):
         raise InputError("The checkpoint has no tokenizer files. Save the tokenizer beside the model.")
     with loading("tokenizer") as transformers, side_files_folder(files) as folder:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=False)
     if tokenizer.vocab_size > vocabulary_size:
         raise InputError(
             f"The tokenizer has {tokenizer.vocab_size} tokens but the text tower only {vocabulary_size}. "
@@ -112,7 +133,7 @@ def pad(batch: Sequence[list[int]], pad_id: int, length: int, device: torch.devi
     return ids, (torch.arange(length, device=device) < lengths[:, None]).long()
 
 
-def load_image_preparation(files: Mapping[str, bytes]) -> Callable[[Image], Tensor]:
+def load_image_processor(files: Mapping[str, bytes]) -> Callable[[Image], Any]:
     if not files.keys() & set(PROCESSOR_FILES):
         raise InputError(
             "The checkpoint has no preprocessor_config.json. Save the image processor beside the model."
@@ -122,13 +143,7 @@ def load_image_preparation(files: Mapping[str, bytes]) -> Callable[[Image], Tens
         processor = transformers.AutoImageProcessor.from_pretrained(
             folder, backend="pil", trust_remote_code=False
         )
-
-    def prepare(image: Image) -> Tensor:
-        pixels = processor(image.convert("RGB"), return_tensors="pt")
-        prepared: Tensor = pixels["pixel_values"][0]
-        return prepared
-
-    return prepare
+    return lambda image: processor(image.convert("RGB"), return_tensors="pt")
 
 
 def device_of(module: torch.nn.Module) -> torch.device:

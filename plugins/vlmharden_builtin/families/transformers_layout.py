@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from vlmharden import (
     BlankText,
@@ -23,7 +23,7 @@ from vlmharden import (
     read_side_files,
     read_weights,
 )
-from vlmharden_builtin.families import stock
+from vlmharden_builtin.families import renaming, stock
 
 
 class TransformersFamily(Family):
@@ -48,11 +48,15 @@ class TransformersFamily(Family):
     def normalise(self, text: str) -> str:
         return text
 
+    def backbone_input(self, processed: Any) -> Tensor:
+        """From what the stock processor makes of one image."""
+        pixels: Tensor = processed["pixel_values"][0]
+        return pixels
+
     def recognises(self, folder: Path) -> bool:
-        config = folder / "config.json"
-        if not config.is_file():
-            return False
-        return parse_json(config.name, config.read_bytes()).get("model_type") in self.model_classes
+        return stock.read_config(folder).get("model_type") in self.model_classes and not stock.is_open_clip(
+            folder
+        )
 
     def load(self, folder: Path) -> Checkpoint:
         files = read_side_files(folder, ["config.json", *stock.TOKENIZER_FILES, *stock.PROCESSOR_FILES])
@@ -75,14 +79,14 @@ class TransformersFamily(Family):
         with stock.loading("model") as transformers:
             model_class = getattr(transformers, self.model_classes[config["model_type"]])
             model = model_class(model_class.config_class.from_dict(json.loads(files["config.json"])))
-        fresh = {name: tensor for name, tensor in model.state_dict().items() if name.startswith("text_")}
+        # The parameters themselves, which a move to another device does not leave behind.
+        fresh = {k: v for k, v in model.state_dict(keep_vars=True).items() if k.startswith("text_")}
         tokenizer = stock.load_tokenizer(files, model.config.text_config.vocab_size)
 
         def install() -> Checkpoint:
-            weights, anchor = checkpoint.weights, old.tensor_names["projection.weight"]
-            kept = weights.without(name for name in weights.tensors if name.startswith("text_"))
-            dtype, file = weights.tensors[anchor].dtype, weights.file_of[anchor]
-            return self.assemble(files, kept.with_new(fresh, dtype=dtype, file=file))
+            names = [name for name in checkpoint.weights.tensors if name.startswith("text_")]
+            new = {name: tensor.data for name, tensor in fresh.items()}
+            return self.assemble(files, renaming.with_text_replaced(checkpoint.weights, names, new, old))
 
         return BlankText(*self.split_text_side(model, tokenizer.pad_token_id or 0), install)
 
@@ -91,6 +95,7 @@ class TransformersFamily(Family):
         class_name = self.model_classes[config["model_type"]]
         model, weights = stock.load_model(class_name, config, weights)
         tokenizer = stock.load_tokenizer(files, model.config.text_config.vocab_size)
+        process = stock.load_image_processor(files)
         limit = self.token_limit(model, tokenizer)
         image_backbone, image_head = self.split_image_side(model)
         text_backbone, text_head = self.split_text_side(model, tokenizer.pad_token_id or 0)
@@ -115,7 +120,7 @@ class TransformersFamily(Family):
                 backbone=image_backbone,
                 head=image_head,
                 digest=digest("vision", image_head, stock.PROCESSOR_FILES),
-                prepare=stock.load_image_preparation(files),
+                prepare=lambda image: self.backbone_input(process(image)),
             ),
             text=TextTower(
                 backbone=text_backbone,
