@@ -11,12 +11,13 @@ from vlmharden.hub.pull import fetch_model
 from vlmharden.hub.push import Pushed, check_target, push_release
 from vlmharden.report.schema import Report
 from vlmharden.stages.auditing import run_audits
+from vlmharden.stages.embedding import embed_inputs
 from vlmharden.stages.hardening import check_mitigations, harden
 from vlmharden.stages.inputs import read_inputs, split_cohort
 from vlmharden.stages.output import MODEL, staged
 from vlmharden.stages.reporting import audit_report, with_model, with_verdict, write_report
 from vlmharden.stages.session import Choices, PathLike, Session
-from vlmharden.stages.views import Features, view_of_embeddings
+from vlmharden.stages.views import view_of_embeddings
 
 
 def release(
@@ -34,15 +35,15 @@ def release(
     """
     session = Session(**choices)
     inputs = read_inputs(session, Path(cohort), need_training=True)
-    outline = check_mitigations(session, inputs)
+    check_mitigations(session, inputs)
     if push_to is not None:
         check_target(push_to, source_repo=None if Path(model).is_dir() else str(model))
 
     with staged(Path(out)) as folder:
         source = fetch_model(str(model), revision)
         original = session.load_checkpoint(source.folder)
-        features = Features(session, inputs)
-        features.embed(original, list(inputs.parts.values()))
+        inputs, features = embed_inputs(session, inputs, original, need_training=True)
+        outline = check_mitigations(session, inputs)  # Skipped images may have taken patients with them.
         outcome = run_audits(session, features.view(original), "before", gated=True)
 
         hardened = harden(session, original, features, outline)
@@ -96,8 +97,7 @@ def _audit_model(session: Session, model: str, revision: str | None, cohort: Pat
     inputs = read_inputs(session, cohort, need_training=False)
     source = fetch_model(model, revision)
     checkpoint = session.load_checkpoint(source.folder)
-    features = Features(session, inputs)
-    features.embed(checkpoint, inputs.audited)
+    inputs, features = embed_inputs(session, inputs, checkpoint, need_training=False)
     outcome = run_audits(session, features.view(checkpoint), "before", gated=False)
     return with_model(audit_report(session, inputs, outcome), inputs, source, checkpoint, features)
 

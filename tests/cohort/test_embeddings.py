@@ -37,7 +37,7 @@ def test_arrays_follow_the_rules_of_tables(load):
     assert records.attributes["sex"].tolist() == ["M", "F", ""]
     assert records.attributes["age"].tolist() == ["45", "", "3"]
     assert cohort.split.tolist() == ["train", "validation", "train"]
-    assert (records.texts, cohort.images, cohort.row_numbers.tolist()) == (None, (), [1, 2, 3])
+    assert (records.texts, cohort.images, list(cohort.places.numbers)) == (None, (), [1, 2, 3])
 
 
 def test_without_patient_ids_each_study_is_a_patient(load):
@@ -70,6 +70,9 @@ def test_precision_is_never_lowered(load, saved, loaded):
         ({"text": None, "texts": IMAGE}, "'texts' looks like 'text'"),
         ({"patient_ids": [1, 2, 3]}, "'patient_ids' looks like 'patient_id'"),
         ({"patient_id": np.array(["a", "b", "c"], dtype=object)}, "'patient_id' is an array of Python"),
+        ({"subject_id": [1, 2, 3]}, "'subject_id' looks like 'patient_id'"),
+        ({"gender": [1, 2, 3]}, "'gender' looks like 'sex'"),
+        ({"accession": [1, 2, 3]}, "'accession' looks like 'study_id'"),
         ({"patient_id": [1, 2]}, r"'patient_id' has shape \(2,\)"),
         ({"patient_id": [1, np.nan, 2]}, "Row 2: 'patient_id' is blank"),
         ({"patient_id": np.array([1, 2, 19999999], np.float32)}, "too large for float32"),

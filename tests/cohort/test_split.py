@@ -4,13 +4,14 @@ import pytest
 from vlmharden import InputError
 from vlmharden.cohort.columns import Columns
 from vlmharden.cohort.normalise import normalise
+from vlmharden.cohort.places import Places
 from vlmharden.cohort.settings import CohortSettings
 from vlmharden.cohort.split import split_rows
 
 
 def split(ids, sides=None, need_training=True, **settings):
     cells = {"patient_id": list(ids)} | ({"split": sides.split()} if sides else {})
-    columns, settings = Columns(cells, range(2, len(ids) + 2)), CohortSettings(**settings)
+    columns, settings = Columns(cells, Places(range(2, len(ids) + 2))), CohortSettings(**settings)
     cohort = normalise(columns, settings, labels=columns, label_names=())
     return split_rows(cohort, settings, need_training=need_training)
 

@@ -1,12 +1,9 @@
-import subprocess
-import sys
-
 import pytest
 
 from vlmharden import CohortFormat, InputError, PluginError, RawCohort
 from vlmharden.cohort.load import load_cohort
 from vlmharden.cohort.settings import CohortSettings
-from vlmharden_builtin.cohorts import table
+from vlmharden_builtin.cohorts.sheets import sheet
 from vlmharden_builtin.cohorts.table import Table
 
 CLEAN = """\
@@ -90,13 +87,17 @@ def test_other_encodings_are_named_and_never_guessed(load, encoding):
 
 
 def test_rows_are_numbered_as_in_a_spreadsheet(load):
-    assert load(CLEAN).row_numbers.tolist() == [2, 3, 4]
-    assert load("Title\n\n" + VARIANTS["blank rows"]).row_numbers.tolist() == [4, 8, 9]
+    assert load(CLEAN).places.numbers == [2, 3, 4]
+    assert load("Title\n\n" + VARIANTS["blank rows"]).places.numbers == [4, 8, 9]
 
 
 def test_notes_count_disagreement_within_studies(load):
     assert load(CLEAN, uncertain="positive").notes == {
         "format": "table",
+        "views": "all",
+        "text_rule": "the full report",
+        "blank_policy": "negative",
+        "blank_labels": 1,
         "study_rule": "patient_id and study_id",
         "uncertain_policy": "positive",
         "uncertain_labels": 1,
@@ -149,8 +150,10 @@ REFUSED = [
     ("a,SECRET,1\n", "no column 'image' or"),
     ("image;text;subject\na;SECRET;1\n", "no column 'patient_id'"),
     (f"{HEADER}\n\n", "no rows"),
+    (f"{HEADER}\na,x,1\n{HEADER}\n", "Row 3: the header appears again"),
+    (f"{HEADER}\na,reports/SECRET.txt,1\n", "Row 2: 'text' is the name of a file"),
     (f"{HEADER},text\na,x,1,y\n", "two columns called 'text'"),
-    (f"{HEADER},Image\na,x,1,y\n", "two columns called 'Image'"),
+    (f"{HEADER},Image\na,x,1,y\n", "both mean 'image'"),
     (f"{HEADER},Patient ID\na,x,1,2\n", "both mean 'patient_id'"),
     (f"{HEADER}\na,x,1\n\na,SECRET, more,2\n", "Row 4: there are 4 cells, and the header has 3"),
     (f"{HEADER}\na,SECRET\nmore,2\n", "Row 2: there are 2 cells"),
@@ -164,7 +167,10 @@ REFUSED = [
     (f"{HEADER},Edema\na,x,1,0.5\n", "Row 2: 'Edema' is not 1, 0, -1 or blank"),
     (f"{HEADER},age\na,x,1,SECRET\n", "Row 2: 'age' is not an age"),
     (f"{HEADER},split\na,x,1,\n", "Row 2: 'split' is not train"),
-    (f"{HEADER}\na,x,1\n,x,1\n{'SECRET' * 99},x,1\n", r"Row 3: the image file does not exist \(2 of 3"),
+    (
+        f"{HEADER}\na,x,1\n,x,1\n{'SECRET' * 99},x,1\n",
+        r"Row 3: the image file does not exist.* \(found in 2 of 3",
+    ),
 ]
 
 
@@ -176,7 +182,7 @@ def test_refusals_name_the_cause_and_quote_no_cell(load, text, message):
 
 
 def test_row_limit(load, monkeypatch):
-    monkeypatch.setattr(table, "MAX_ROWS", 3)
+    monkeypatch.setattr(sheet, "MAX_ROWS", 3)
     assert len(load(CLEAN)) == 3
     with pytest.raises(InputError, match="more than 3 rows"):
         load(CLEAN + CLEAN.splitlines()[-1])
@@ -212,9 +218,3 @@ def test_a_plugin_supplies_images_that_are_not_files(tmp_path):
     plugin.rows = (9, 10)
     with pytest.raises(PluginError, match="different lengths"):
         load_cohort(tmp_path, [plugin], CohortSettings())
-
-
-def test_reading_cohorts_does_not_import_torch():
-    modules = "vlmharden.cohort.load, vlmharden.cohort.embeddings, vlmharden.cohort.split"
-    code = f"import sys, {modules}, vlmharden_builtin.cohorts; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

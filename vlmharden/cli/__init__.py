@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from vlmharden import __version__
-from vlmharden.cli import pulling, releasing
+from vlmharden.cli import checking, pulling, releasing
 from vlmharden.cli.exits import EXIT_BAD_INPUT, EXIT_ERROR
 from vlmharden.errors import HubError, VlmhardenError
 
@@ -29,5 +29,12 @@ def main() -> None:
     """
 
 
-for _command in (pulling.pull, releasing.demo, releasing.release, releasing.audit, releasing.push):
+for _command in (
+    checking.check,
+    pulling.pull,
+    releasing.demo,
+    releasing.release,
+    releasing.audit,
+    releasing.push,
+):
     main.add_command(_command)

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping
 
-from vlmharden.cohort.format import MAX_REPORT_LENGTH
+from vlmharden.cohort.format import MAX_REPORT_LENGTH, NESTED, UNLABELLED
 
 _MAX_VALUE_LENGTH = 256
 
@@ -13,7 +13,16 @@ _MISSING = {"", "-", "nan", "none", "null", "na", "n/a", "#n/a", "<na>", "\\n", 
 _SPREADSHEET_ERRORS = {"#name?", "#value!", "#ref!", "#div/0!", "#num!", "#null!"}
 _NOT_REPORTS = _MISSING | _SPREADSHEET_ERRORS
 
-_LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "-0": 0, "false": 0, "no": 0, "": 0, "-1": -1}
+_HOLDS_NESTED = "holds bytes, an object or a list; give each row one plain value"
+
+UNCERTAIN, BLANK, NEVER_LABELLED = -1, -2, -3
+_LABELS = {
+    **dict.fromkeys(("1", "+1", "true", "yes"), 1),
+    **dict.fromkeys(("0", "-0", "false", "no"), 0),
+    "-1": UNCERTAIN,
+    "": BLANK,
+    UNLABELLED: NEVER_LABELLED,
+}
 _SEXES = {"MALE": "M", "MAN": "M", "FEMALE": "F", "WOMAN": "F", "OTHER": "O", "U": ""}
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -25,6 +34,7 @@ _UNITS_PER_YEAR = {"y": 1, "m": 12, "w": 52.18, "d": 365.25}
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
 _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?e\+\d+", re.IGNORECASE)
 _AGE = re.compile(r"[>\u2265]?=? ?(\d{1,5}(?:[.,]\d+)?)\+? ?(y|yo|yrs?|years?|m|months?|w|weeks?|d|days?)?")
+_FILE_NAME = re.compile(r"\S{1,250}\.(txt|pdf|docx?|rtf|xml)", re.IGNORECASE)
 _WORD = re.compile(r"[^\W_]")
 
 
@@ -37,11 +47,20 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_.\-\ufeff]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
+def has_words(cell: str) -> bool:
+    """False for a blank cell, and for a placeholder such as `nan` or `None.`."""
+    return bool(_WORD.search(cell)) and cell.strip()[:20].casefold().rstrip(".") not in _NOT_REPORTS
+
+
 def report(cell: str) -> str:
     if len(cell) > MAX_REPORT_LENGTH:
         raise BadCell(f"has more than {MAX_REPORT_LENGTH:,} characters; shorten the report")
-    text = unicodedata.normalize("NFC", cell.strip())
-    if not _WORD.search(text) or text[:20].casefold() in _NOT_REPORTS:
+    text = unicodedata.normalize("NFC", cell.strip().replace("\r\n", "\n"))
+    if _FILE_NAME.fullmatch(text):
+        raise BadCell("is the name of a file; put the report itself in the cell")
+    if text == NESTED:
+        raise BadCell(_HOLDS_NESTED)
+    if not has_words(text):
         raise BadCell("is blank or a placeholder for a missing report; add the report or remove the row")
     return text
 
@@ -100,6 +119,8 @@ def _value(cell: str) -> str:
         raise BadCell(f"has more than {_MAX_VALUE_LENGTH} characters; check that the columns line up")
     if value.casefold() in _SPREADSHEET_ERRORS:
         raise BadCell("holds a spreadsheet's error code; restore the value")
+    if value == NESTED:
+        raise BadCell(_HOLDS_NESTED)
     if value.casefold() in _MISSING:
         return ""
     whole = _WHOLE_NUMBER.fullmatch(value)

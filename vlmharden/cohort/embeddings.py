@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from vlmharden.cohort import cells
 from vlmharden.cohort.cohort import Cohort
-from vlmharden.cohort.columns import Columns
+from vlmharden.cohort.columns import Columns, resembles
 from vlmharden.cohort.normalise import check_row_count, normalise
+from vlmharden.cohort.places import Places
 from vlmharden.cohort.settings import CohortSettings
 from vlmharden.errors import InputError
 
@@ -36,7 +37,7 @@ def load_embeddings(path: Path, settings: CohortSettings) -> tuple[Cohort, Embed
             "one row per image, with a study's report repeated for each of its images."
         )
     check_row_count(len(image))
-    rows = range(1, len(image) + 1)
+    rows = Places(range(1, len(image) + 1))
     columns = {name: _column(name, arrays[name], len(rows)) for name in _COLUMNS if name in arrays}
     notes: dict[str, int | str] = {"format": "embeddings"}
     if "patient_id" not in columns:
@@ -86,8 +87,9 @@ def _names(saved_names: Sequence[str]) -> dict[str, str]:
     absent = [key for key, name in _NAMES.items() if name not in names]
     for saved in saved_names:
         close = difflib.get_close_matches(cells.column_key(saved), absent, n=1, cutoff=0.75)
-        if close and saved not in names.values():
-            raise InputError(f"Array {saved!r} looks like {_NAMES[close[0]]!r}. Rename or remove it.")
+        meant = _NAMES[close[0]] if close else resembles(saved)
+        if meant in _NAMES.values() and meant not in names and saved not in names.values():
+            raise InputError(f"Array {saved!r} looks like {meant!r}. Rename or remove it.")
     for required in ("image", "text"):
         if required not in names:
             raise InputError(
@@ -129,7 +131,7 @@ def _column(name: str, values: NDArray[Any], n_rows: int) -> list[str]:
 
 def _own_patients(columns: Columns) -> list[str]:
     studies = columns.read("study_id", cells.optional_id) if "study_id" in columns else [""] * len(columns)
-    return [study or f"row {row:07}" for study, row in zip(studies, columns.row_numbers, strict=True)]
+    return [study or f"row {row:07}" for study, row in zip(studies, columns.places.numbers, strict=True)]
 
 
 def _label_columns(arrays: Arrays, settings: CohortSettings, n_rows: int) -> dict[str, list[str]]:

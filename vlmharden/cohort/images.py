@@ -8,17 +8,18 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
+from vlmharden.cohort import shades
+from vlmharden.cohort.settings import DicomRule
 from vlmharden.errors import InputError
 
 RENDERING = "1"
 """Version of the decoding rule, part of every feature-cache key. Change it when pixels would change."""
 
-MAX_PIXELS = 80_000_000
-
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
 _END_MARKERS: dict[str | None, bytes] = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 _GREY_MODES = ("1", "L", "LA")
-_TOO_LARGE = f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
+# Gzip, and the first tag of a DICOM file that lacks its preamble.
+_DICOM_STARTS = (b"\x1f\x8b", b"\x02\x00", b"\x08\x00")
 
 
 class ImageSource(Protocol):
@@ -27,32 +28,47 @@ class ImageSource(Protocol):
     def read_bytes(self) -> bytes: ...
 
 
-def decode_image(data: bytes) -> Image.Image:
+def is_dicom(data: bytes) -> bool:
+    """By content, since files from a PACS seldom have an extension."""
+    return data[128:132] == b"DICM" or data.startswith(_DICOM_STARTS)
+
+
+def decode_image(data: bytes, dicom: DicomRule = "window") -> Image.Image:
     """The picture, upright and fully decoded, in mode "L" or "RGB". Errors name no path or row."""
+    if is_dicom(data):
+        from vlmharden.cohort.dicom import read_dicom, render_dicom
+
+        return render_dicom(read_dicom(data), dicom)
     image, deep_channels = _open(data)
     if image.mode == "F" or image.mode.startswith("I"):
-        return ImageOps.invert(_stretch(image)) if _white_is_zero(image) else _stretch(image)
+        return ImageOps.invert(_deep_grey(image)) if _white_is_zero(image) else _deep_grey(image)
     mode = "L" if image.mode in _GREY_MODES else "RGB"
     if image.has_transparency_data:
         # What lies under transparent pixels is no part of the picture. Black is a radiograph's background.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     image = image.convert(mode)
-    if not deep_channels:
-        return image
     # Pillow keeps only the high byte of these, which leaves 16 shades of a 12-bit picture.
-    if np.asarray(image).max() < 128:
+    if deep_channels and np.asarray(image).max() < 128:
         raise InputError("the image has 16-bit colour or alpha and is too dark to read; save it as greyscale")
-    return _stretch(image)
+    return image
 
 
 def check_image(data: bytes) -> None:
     """Raises for most files that `decode_image` would refuse, at next to no cost for a sound one."""
+    if is_dicom(data):
+        from vlmharden.cohort.dicom import read_dicom
+
+        read_dicom(data)
+        return
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Exception:
         decode_image(data)  # Says what is wrong.
         return
-    if image.width * image.height > MAX_PIXELS or _END_MARKERS.get(image.format, b"") not in data[-64:]:
+    if (
+        image.width * image.height > shades.MAX_PIXELS
+        or _END_MARKERS.get(image.format, b"") not in data[-64:]
+    ):
         decode_image(data)
 
 
@@ -60,8 +76,8 @@ def _open(data: bytes) -> tuple[Image.Image, bool]:
     """The upright image, and whether it was stored with 16 bits a channel."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise InputError(_TOO_LARGE)
+        if image.width * image.height > shades.MAX_PIXELS:
+            raise InputError(shades.TOO_LARGE)
         # A camera's JPEG (MPO) may carry previews after the picture.
         if image.format != "MPO" and getattr(image, "is_animated", False):
             raise InputError("the file holds several frames; save each as an image of its own")
@@ -69,9 +85,10 @@ def _open(data: bytes) -> tuple[Image.Image, bool]:
         ImageOps.exif_transpose(image, in_place=True)
         image.load()
     except Image.DecompressionBombError:
-        raise InputError(_TOO_LARGE) from None
+        raise InputError(shades.TOO_LARGE) from None
     except UnidentifiedImageError:
-        raise InputError(f"the file is not an image in a supported format ({', '.join(_FORMATS)})") from None
+        supported = ", ".join(("DICOM", *_FORMATS))
+        raise InputError(f"the file is not an image in a supported format ({supported})") from None
     except (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error) as error:
         raise InputError(f"the image is truncated or damaged ({error}); replace the file") from None
     return image, deep_channels
@@ -82,11 +99,6 @@ def _white_is_zero(image: Image.Image) -> bool:
     return isinstance(image, TiffImageFile) and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
 
 
-def _stretch(image: Image.Image) -> Image.Image:
-    """Darkest pixel to 0 and brightest to 255, since files do not say how many of their bits are used."""
-    pixels = np.array(image, dtype=np.float32)
-    if not np.isfinite(pixels).all():
-        raise InputError("the image has pixels that are not finite numbers; replace the file")
-    pixels -= pixels.min()
-    pixels *= 255 / (float(pixels.max()) or 1)
-    return Image.fromarray(np.rint(pixels).astype(np.uint8))
+def _deep_grey(image: Image.Image) -> Image.Image:
+    values = np.array(image, dtype=np.float32)
+    return shades.to_shades(values, *shades.fitting_range(values, *shades.guess_range(values)))

@@ -1,58 +1,94 @@
-"""Reading a cohort through its format's plugin, with every check that needs no model."""
+"""Reading a cohort through its format's plugin, with every check that opens no image."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from vlmharden.cohort import cells
 from vlmharden.cohort.cohort import Cohort
 from vlmharden.cohort.columns import Columns
-from vlmharden.cohort.format import CohortFormat, RawCohort
-from vlmharden.cohort.normalise import check_row_count, normalise
+from vlmharden.cohort.format import CohortFormat
+from vlmharden.cohort.normalise import check_row_count, normalise, uses_own_split
+from vlmharden.cohort.places import Places
+from vlmharden.cohort.sections import choose_texts
 from vlmharden.cohort.settings import CHEXPERT_FINDINGS, CohortSettings
+from vlmharden.cohort.skips import Fault, Skips
+from vlmharden.cohort.views import choose_views
 from vlmharden.errors import InputError, PluginError
+
+_ARCHIVES = (".tar", ".tgz", ".tar.gz", ".zip")
+_NO_IMAGE = Fault("missing image", "the image file does not exist; check its path, from the table's folder")
 
 
 def load_cohort(
     path: Path, formats: Sequence[CohortFormat], settings: CohortSettings, *, external: bool = False
 ) -> Cohort:
     """An `external` cohort may lack label columns, and its split is ignored."""
+    path = path.expanduser()
     try:
         cohort_format = _choose_format(path, formats)
         raw = cohort_format.read(path)
     except OSError as error:
         raise InputError(f"Cannot read the cohort {path}: {error.strerror}. Check the path.") from None
-    if any(len(column) != len(raw.row_numbers) for column in (raw.images, *raw.columns.values())):
+    aligned = (raw.images, raw.tables or raw.images, *raw.columns.values())
+    if any(len(column) != len(raw.row_numbers) for column in aligned):
         raise PluginError(f"Cohort format {cohort_format.name!r} returned columns of different lengths.")
     check_row_count(len(raw.row_numbers))
-    columns = Columns(raw.columns, raw.row_numbers)
+    columns = Columns(raw.columns, Places(raw.row_numbers, raw.tables))
+    label_names = _label_names(columns, settings, external)
+
+    views = None if settings.views == "all" else settings.views or raw.views
+    rows, view_notes = choose_views(columns, views, external=external)
+    columns, kept, text_notes = choose_texts(columns.take(rows), settings)
+    if not kept:
+        raise InputError(f"No report has the section {settings.text}. Change cohort.text.")
+    columns, rows = columns.take(kept), [rows[row] for row in kept]
+
+    faults = _cell_faults(columns, label_names, uses_own_split(columns, settings, external))
+    for position, row in enumerate(rows):
+        if row in raw.unreadable:
+            faults[position] = Fault("unreadable report", raw.unreadable[row])
+        # Unlike Path.is_file, this does not raise on a name that is too long, which would quote the cell.
+        elif isinstance(image := raw.images[row], Path) and not os.path.isfile(image):  # noqa: PTH113
+            faults.setdefault(position, _NO_IMAGE)
+    skips = Skips(len(rows), settings.max_skipped)
+    skips.add(faults, columns.places)
+    kept = [position for position in range(len(rows)) if position not in faults]
+    columns = columns.take(kept)
+
     cohort = normalise(
         columns,
         settings,
         labels=columns,
-        label_names=_label_names(columns, settings, external),
-        images=raw.images,
+        label_names=label_names,
+        images=[raw.images[rows[position]] for position in kept],
         texts=columns.read("text", cells.report),
         external=external,
     )
-    _check_images_exist(raw)
-    return replace(cohort, notes={**raw.notes, "format": cohort_format.name, **cohort.notes})
+    notes = {"format": cohort_format.name, **raw.notes, **view_notes, **text_notes, **cohort.notes}
+    return replace(cohort, notes=notes, skips=skips)
 
 
 def _choose_format(path: Path, formats: Sequence[CohortFormat]) -> CohortFormat:
     if not path.exists():
         raise InputError(f"The cohort {path} does not exist. Check the path.")
-    matches = [candidate for candidate in formats if candidate.recognises(path)]
-    if not matches:
+    for priority in sorted({candidate.priority for candidate in formats}, reverse=True):
+        matches = [found for found in formats if found.priority == priority and found.recognises(path)]
+        if len(matches) > 1:
+            names = " and ".join(repr(match.name) for match in matches)
+            raise InputError(f"Cohort formats {names} each recognise {path}. Give one cohort's own folder.")
+        if matches:
+            return matches[0]
+    if any(file.name.lower().endswith(_ARCHIVES) for file in (path.iterdir() if path.is_dir() else [path])):
         raise InputError(
-            f"No cohort format recognises {path} (tried: {', '.join(found.name for found in formats)}). "
-            "Give a .csv or .tsv file with the columns image, text and patient_id."
+            f"{path} is or holds an archive, and images are not read from archives. Unpack it. WebDataset "
+            "shards then need a table with the columns image, text and patient_id."
         )
-    if len(matches) > 1:
-        names = " and ".join(repr(match.name) for match in matches)
-        raise PluginError(f"Cohort formats {names} each recognise {path}. Uninstall all but one.")
-    return matches[0]
+    raise InputError(
+        f"No cohort format recognises {path} (tried: {', '.join(found.name for found in formats)}). "
+        "Give a download's folder, or a table with the columns image, text and patient_id."
+    )
 
 
 def _label_names(columns: Columns, settings: CohortSettings, external: bool) -> Sequence[str]:
@@ -64,15 +100,17 @@ def _label_names(columns: Columns, settings: CohortSettings, external: bool) -> 
     return settings.labels
 
 
-def _check_images_exist(raw: RawCohort) -> None:
-    missing = [
-        row
-        for row, image in zip(raw.row_numbers, raw.images, strict=True)
-        # Unlike Path.is_file, this does not raise on a name that is too long, which would quote the cell.
-        if isinstance(image, Path) and not os.path.isfile(image)  # noqa: PTH113
-    ]
-    if missing:
-        raise InputError(
-            f"Row {missing[0]}: the image file does not exist ({len(missing):,} of {len(raw.images):,} "
-            "are missing). Check the paths, which start from the table's folder."
-        )
+def _cell_faults(columns: Columns, label_names: Sequence[str], own_split: bool) -> dict[int, Fault]:
+    """Each row's first."""
+    optional = {"study_id": cells.optional_id, **cells.ATTRIBUTES}
+    readers: dict[str, Callable[[str], object]] = {
+        "text": cells.report,
+        "patient_id": cells.required_id,
+        **{name: reader for name, reader in optional.items() if name in columns},
+        **({"split": cells.split} if own_split else {}),
+        **dict.fromkeys(label_names, cells.label),
+    }
+    faults: dict[int, Fault] = {}
+    for name, reader in reversed(readers.items()):
+        faults |= columns.faults(name, reader)
+    return faults

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from vlmharden.cohort import cells
 from vlmharden.cohort.cohort import Cohort
 from vlmharden.cohort.columns import Columns
-from vlmharden.cohort.format import MAX_ROWS
+from vlmharden.cohort.format import MAX_ROWS, Notes
 from vlmharden.cohort.images import ImageSource
 from vlmharden.cohort.records import Indices, Records
 from vlmharden.cohort.settings import CohortSettings
+from vlmharden.cohort.skips import Skips
 from vlmharden.errors import InputError
 
-_UNCERTAIN = {"negative": 0, "positive": 1, "ignore": -1}
+_POLICIES = {"negative": 0, "positive": 1, "ignore": -1}
 
 
 def check_row_count(n_rows: int) -> None:
@@ -38,8 +39,10 @@ def normalise(
     """`labels` holds the columns called `label_names`; in a table it is `columns` itself."""
     patient_ids, patient = _patients(columns)
     label_values = _labels(labels, label_names)
-    uncertain = label_values == -1
-    label_values[uncertain] = _UNCERTAIN[settings.uncertain]
+    uncertain, blank = label_values == cells.UNCERTAIN, label_values == cells.BLANK
+    label_values[label_values == cells.NEVER_LABELLED] = _POLICIES["ignore"]
+    label_values[uncertain] = _POLICIES[settings.uncertain]
+    label_values[blank] = _POLICIES[settings.blank]
     records = Records(
         patient=patient,
         study=_studies(columns, patient),
@@ -52,23 +55,31 @@ def normalise(
         },
         texts=None if texts is None else np.array(texts, dtype=np.object_),
     )
-    notes: dict[str, int | str] = {
+    notes: Notes = {
         "study_rule": "patient_id and study_id" if "study_id" in columns else "each row is its own study",
         "uncertain_policy": settings.uncertain,
         "uncertain_labels": int(uncertain.sum()),
+        "blank_policy": settings.blank,
+        "blank_labels": int(blank.sum()),
         "studies_with_differing_labels": _differing_studies(records, records.labels),
     }
     if records.texts is not None:
         notes["studies_with_differing_texts"] = _differing_studies(records, records.texts)
-    own_split = "split" in columns and not external and settings.test_fraction is None
+    own_split = uses_own_split(columns, settings, external)
     return Cohort(
         records=records,
         images=images,
-        row_numbers=np.array(columns.row_numbers, dtype=np.int64),
+        places=columns.places,
         notes=notes,
         patient_hashes=np.array([_unit_hash(patient_id) for patient_id in patient_ids]),
+        skips=Skips(len(columns), settings.max_skipped),
+        dicom=settings.dicom,
         split=np.array(columns.read("split", cells.split)) if own_split else None,
     )
+
+
+def uses_own_split(columns: Columns, settings: CohortSettings, external: bool) -> bool:
+    return "split" in columns and not external and settings.test_fraction is None
 
 
 def _codes(values: Sequence[str]) -> tuple[list[str], Indices]:
@@ -85,9 +96,9 @@ def _patients(columns: Columns) -> tuple[list[str], Indices]:
     spellings: dict[str, str] = {}
     for spelling in distinct:
         if (other := spellings.setdefault(spelling.casefold(), spelling)) != spelling:
-            first, second = sorted(columns.row_numbers[ids.index(found)] for found in (other, spelling))
+            rows = sorted(ids.index(found) for found in (other, spelling))
             raise InputError(
-                f"Rows {first} and {second}: the patient ids differ only in letter case. "
+                f"{columns.places.name(*rows)}: the patient ids differ only in letter case. "
                 "Spell them alike if they are one patient, and rename one if they are two."
             )
     return distinct, patient

@@ -30,7 +30,8 @@ def split_rows(cohort: Cohort, settings: CohortSettings, *, need_training: bool)
         split = _by_hash(cohort, DEFAULT_TEST_FRACTION)
     else:
         split = Split(np.arange(0), np.arange(len(cohort)), "Every row is in the test set.")
-    _check(cohort, split, need_training)
+    _check_patients(cohort, split)
+    check_sizes(cohort, split, need_training=need_training)
     return split
 
 
@@ -51,15 +52,18 @@ def _as_given(sides: NDArray[np.str_]) -> Split:
     return Split(train, test, f"{rule}.")
 
 
-def _check(cohort: Cohort, split: Split, need_training: bool) -> None:
+def _check_patients(cohort: Cohort, split: Split) -> None:
     patient = cohort.records.patient
     shared, in_train, in_test = np.intersect1d(patient[split.train], patient[split.test], return_indices=True)
     if len(shared):
-        train_row, test_row = cohort.row_numbers[[split.train[in_train[0]], split.test[in_test[0]]]]
+        rows = cohort.places.name(split.train[in_train[0]], split.test[in_test[0]])
         raise InputError(
-            f"Rows {train_row} and {test_row} put one patient in both the training and the test set "
+            f"{rows} put one patient in both the training and the test set "
             f"(patients in both: {len(shared):,}). Correct the split, or split again with --test-fraction."
         )
+
+
+def check_sizes(cohort: Cohort, split: Split, *, need_training: bool) -> None:
     n_studies = len(np.unique(cohort.records.study[split.test]))
     if n_studies < 2:
         raise InputError(

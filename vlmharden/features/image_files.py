@@ -1,62 +1,114 @@
-"""The images of one split: read, identified and decoded, with errors that name the row."""
+"""The images of a cohort's rows: read, identified and decoded, with errors that name the row."""
 
-from collections.abc import Iterator
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from copy import copy
 
 import numpy as np
-from PIL.Image import Image
+from PIL import Image
 
 from vlmharden.cohort.cohort import Cohort
-from vlmharden.cohort.images import check_image, decode_image
+from vlmharden.cohort.images import check_image, decode_image, is_dicom
 from vlmharden.cohort.records import Indices
+from vlmharden.cohort.shades import FLAT_SHARE, flat_share
+from vlmharden.cohort.skips import Fault
 from vlmharden.errors import InputError
 from vlmharden.features.cache import KEY, key_of
 
-FLAT_SHARE = 0.99
-"""An image with this share of its pixels within four grey levels shows nothing."""
 _READERS = 4
+_CHUNK = 64
+_FLAT = Fault("flat image", "the image is flat, of one shade; export it again or remove the row")
+_CACHED_AS_UNREADABLE = Fault(
+    "unreadable image", "the image could not be decoded when it was cached; use a new --cache"
+)
 
 
 class ImageFiles:
-    def __init__(self, cohort: Cohort, rows: Indices) -> None:
-        """Reads every file once, so that a damaged one is found before the slow work."""
+    def __init__(self, cohort: Cohort, rows: Indices, *, decode: bool = False) -> None:
+        """Reads every file once, so that a damaged one is found before the slow work, and skipped if allowed.
+
+        `rows` are in order. `decode` also finds the faults that otherwise show only during embedding.
+        """
         self._cohort = cohort
-        self._rows: list[int] = rows.tolist()
-        chunks = np.array_split(np.arange(len(rows)), len(rows) // 64 + 1)
+        self._lock = threading.Lock()
+        self.rows = rows
+        self.keys = np.zeros(len(rows), KEY)
+        self.is_dicom = np.zeros(len(rows), bool)
+
+        def identify(start: int) -> dict[int, Fault]:
+            positions = range(start, min(start + _CHUNK, len(rows)))
+            return {int(rows[p]): fault for p in positions if (fault := self._identify(p, decode))}
+
         with ThreadPoolExecutor(_READERS) as pool:
-            found = pool.map(lambda chunk: [self._identify(position) for position in chunk], chunks)
-            self.keys = np.array([key for keys in found for key in keys], KEY)
+            try:
+                for faults in pool.map(identify, range(0, len(rows), _CHUNK)):
+                    cohort.skip(faults)
+            finally:
+                pool.shutdown(cancel_futures=True)
 
-    def decode(self, position: int) -> tuple[Image, float]:
-        """The picture, and the share of it that is one shade."""
-        with self._content(position) as content:
-            if key_of(content) != self.keys[position]:
-                raise InputError("the image changed during the run; run again")
-            image = decode_image(content)
-            if (flat := _flat_share(image)) >= FLAT_SHARE:
-                raise InputError("the image is flat, of one shade; export it again or remove the row")
-        return image, flat
+    def take(self, rows: Indices) -> "ImageFiles":
+        """Some of these rows, with no file read again."""
+        positions = np.searchsorted(self.rows, rows)
+        files = copy(self)
+        files.rows, files.keys, files.is_dicom = rows, self.keys[positions], self.is_dicom[positions]
+        return files
 
-    def _identify(self, position: int) -> bytes:
-        with self._content(position) as content:
-            check_image(content)
-            return key_of(content)
+    def decode(self, position: int) -> tuple[Image.Image, float]:
+        """The picture, and the share of it that is one shade.
 
-    @contextmanager
-    def _content(self, position: int) -> Iterator[bytes]:
-        row = self._rows[position]
-        number = self._cohort.row_numbers[row]
+        An unusable image raises unless it may be skipped. It then gives a blank picture whose share is 1,
+        which marks it in the feature cache; `stages.embedding` takes such rows out.
+        """
+        found = self._decode(position)
+        if not isinstance(found, Fault):
+            return found
+        with self._lock:
+            self._cohort.skip({int(self.rows[position]): found})
+        return Image.new("L", (64, 64)), 1.0
+
+    def skip(self, positions: Indices) -> None:
+        """Accounts for images that the feature cache marks as unusable."""
+        faults = {}
+        for position in positions.tolist():
+            if (row := int(self.rows[position])) not in self._cohort.skipped:
+                found = self._decode(position)
+                faults[row] = found if isinstance(found, Fault) else _CACHED_AS_UNREADABLE
+        self._cohort.skip(faults)
+
+    def _identify(self, position: int, decode: bool) -> Fault | None:
         try:
-            yield self._cohort.images[row].read_bytes()
-        except OSError as error:
-            raise InputError(f"Row {number}: the image cannot be read ({error.strerror}).") from None
+            content = self._read(position)
+            self.keys[position], self.is_dicom[position] = self._key(content), is_dicom(content)
+            if not decode:
+                check_image(content)
+            elif flat_share(decode_image(content, self._cohort.dicom)) >= FLAT_SHARE:
+                return _FLAT
         except InputError as error:
-            raise InputError(f"Row {number}: {error}.") from None
+            return Fault("unreadable image", str(error))
+        return None
 
+    def _decode(self, position: int) -> tuple[Image.Image, float] | Fault:
+        # A file that was sound a moment ago is never skipped: its key would be marked in the cache.
+        try:
+            content = self._read(position)
+            if self._key(content) != self.keys[position]:
+                raise InputError("the image changed during the run; run again")
+        except InputError as error:
+            raise InputError(f"{self._cohort.places.name(self.rows[position])}: {error}.") from None
+        try:
+            image = decode_image(content, self._cohort.dicom)
+        except InputError as error:
+            return Fault("unreadable image", str(error))
+        return _FLAT if (flat := flat_share(image)) >= FLAT_SHARE else (image, flat)
 
-def _flat_share(image: Image) -> float:
-    """The share of pixels in the fullest run of four levels, in the channel that shows the most."""
-    channels = np.reshape(image.histogram(), (-1, 256))
-    runs = np.lib.stride_tricks.sliding_window_view(channels, 4, axis=1).sum(axis=2)
-    return float(runs.max(axis=1).min() / channels[0].sum())
+    def _read(self, position: int) -> bytes:
+        try:
+            return self._cohort.images[int(self.rows[position])].read_bytes()
+        except OSError as error:
+            raise InputError(f"the image cannot be read ({error.strerror})") from None
+
+    def _key(self, content: bytes) -> bytes:
+        """The digest of the file, and of any setting that changes its pixels."""
+        if self._cohort.dicom != "window" and is_dicom(content):
+            return key_of(key_of(content) + self._cohort.dicom.encode())
+        return key_of(content)

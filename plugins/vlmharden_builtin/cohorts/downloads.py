@@ -1,0 +1,40 @@
+"""What the readers of public cohorts share."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from vlmharden import CHEXPERT_FINDINGS, UNLABELLED, InputError
+from vlmharden_builtin.cohorts.sheets import Sheet
+
+FRONTAL = ("AP", "PA")
+
+
+def find(folder: Path, *patterns: str) -> Path | None:
+    """A match of the first pattern that has one; of several versions, the latest."""
+    return next((found for pattern in patterns for found in sorted(folder.glob(pattern), reverse=True)), None)
+
+
+def existing(path: Path, setting: str) -> Path:
+    if not path.expanduser().exists():
+        raise InputError(f"{setting} is {path}, which does not exist. Check the path.")
+    return path.expanduser()
+
+
+def positions(keys: Iterable[str], wanted: Sequence[str], table: str) -> list[int | None]:
+    """A left join: where each wanted key is among `keys`."""
+    places: dict[str, int] = {}
+    for place, key in enumerate(keys):
+        if places.setdefault(key, place) != place:
+            raise InputError(f"{table} lists one image or study twice. Download it again.")
+    found = [places.get(key) for key in wanted]
+    if wanted and all(place is None for place in found):
+        raise InputError(f"{table} lists none of the cohort's images or studies. Download it again.")
+    return found
+
+
+def joined(cells: Sequence[str], places: Sequence[int | None], absent: str = "") -> list[str]:
+    return [absent if place is None else cells[place] for place in places]
+
+
+def joined_labels(labels: Sheet, places: Sequence[int | None]) -> dict[str, Sequence[str]]:
+    return {name: joined(labels[name], places, UNLABELLED) for name in CHEXPERT_FINDINGS if name in labels}

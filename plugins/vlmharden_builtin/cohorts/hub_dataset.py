@@ -1,0 +1,76 @@
+"""A local copy of a Hub dataset: an image folder with metadata files, or Parquet shards."""
+
+import re
+from pathlib import Path
+
+from vlmharden import CohortFormat, ImageSource, InputError, RawCohort
+from vlmharden_builtin.cohorts.mapping import ColumnMap, MappingOptions
+from vlmharden_builtin.cohorts.sheets import read_sheet, table_kind
+from vlmharden_builtin.cohorts.sheets.sheet import check_length
+from vlmharden_builtin.cohorts.table import cohort_of
+
+_SPLIT = r"(train(?:ing)?|valid(?:ation)?|val|test(?:ing)?)"
+_SPLIT_IN_PATH = re.compile(rf"(?:^|[/_.-]){_SPLIT}[/_.\d-]", re.IGNORECASE)
+_SHARD = re.compile(rf".*-\d+-of-\d+.*|{_SPLIT}", re.IGNORECASE)
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+
+
+class HubDataset(CohortFormat):
+    """Hub-style `<split>/metadata.jsonl` beside the images, or `data/<split>-00000-of-00001.parquet`."""
+
+    name = "hub-dataset"
+    priority = -1
+    options: MappingOptions
+
+    def recognises(self, path: Path) -> bool:
+        return path.is_dir() and bool(_tables(path))
+
+    def read(self, path: Path) -> RawCohort:
+        given = self.options.columns
+        mapping = ColumnMap(self.name, {**given, "image": (*given.get("image", ()), "file_name")})
+        tables = {table.relative_to(path).as_posix(): table for table in _tables(path)}
+        splits = {name: match[1] for name in tables if (match := _SPLIT_IN_PATH.search(name))}
+        if splits and (strays := sorted(tables.keys() - splits)):
+            raise InputError(
+                f"{strays[0]} is not named train, validation or test. Rename it or move it away."
+            )
+        # The Hub calls a dataset that was never split "train".
+        by_name = any(not split.lower().startswith("train") for split in splits.values())
+
+        columns: dict[str, list[str]] = {}
+        images: list[ImageSource] = []
+        numbers: list[int] = []
+        sources: list[str] = []
+        for name, table in tables.items():
+            sheet = read_sheet(table, mapping.wanted, encoding=self.options.encoding)
+            part = cohort_of(sheet, mapping, table.parent, ["split"] if by_name else [])
+            n_rows = len(part.row_numbers)
+            own = {"split": [splits[name]] * n_rows, **part.columns} if by_name else part.columns
+            for column in columns.keys() | own.keys():
+                columns.setdefault(column, [""] * len(numbers)).extend(own.get(column, [""] * n_rows))
+            images += part.images
+            numbers += part.row_numbers
+            sources += [name] * n_rows
+            check_length(len(numbers))
+        return RawCohort(dict(sorted(columns.items())), images, numbers, part.notes, tables=sources)
+
+
+def _tables(root: Path) -> list[Path]:
+    roots = [folder for folder in (root, root / "data") if folder.is_dir()]
+    splits = [
+        found for folder in roots for found in folder.iterdir() if re.fullmatch(_SPLIT, found.name, re.I)
+    ]
+    folders = [*roots, *filter(Path.is_dir, splits)]
+    metadata = [folder / name for folder in folders for name in _METADATA if (folder / name).is_file()]
+    if len({table.parent for table in metadata}) < len(metadata):
+        raise InputError(f"A folder of {root} holds two metadata files. Keep one, or give one as the cohort.")
+    # A lone metadata.csv among other tables says too little about which of them is the cohort.
+    if metadata == [root / "metadata.csv"] and sum(bool(table_kind(p)) for p in root.glob("*.csv")) > 1:
+        return []
+    shards = [
+        shard
+        for folder in folders
+        for shard in folder.glob("[!.]*.parquet")
+        if folder != root or _SHARD.fullmatch(shard.stem)
+    ]
+    return sorted(metadata or shards)

@@ -1,0 +1,124 @@
+"""What the readers of every file type share."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from vlmharden import MAX_ROWS, NESTED, ImageSource, InputError, column_key, resembles
+
+HEADER_WITHIN = 50
+
+NumberedRows = Iterator[tuple[int, list[str]]]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What marks a table's header."""
+
+    required: Mapping[str, Sequence[str]]
+    """For each column that must be there, the names that it may have."""
+    section: str = ""
+    """The settings that can map names and choose an encoding, if any."""
+    others: Sequence[str] | None = None
+    """The only other columns worth their memory. None keeps all."""
+
+    @classmethod
+    def named(cls, *names: str, others: Sequence[str] | None = None) -> "Wanted":
+        return cls({name: [name] for name in names}, others=others)
+
+    def missing(self, header: Iterable[str]) -> list[str]:
+        keys = set(map(column_key, header))
+        return [name for name, names in self.required.items() if keys.isdisjoint(map(column_key, names))]
+
+    def keeps(self, name: str) -> bool:
+        if self.others is None:
+            return bool(name)
+        return column_key(name) in map(column_key, (*self.required, *self.others))
+
+    def find_header(self, candidates: Sequence[Sequence[str]]) -> int:
+        """The first candidate with every required name.
+
+        Only names decide. A sniffer that goes by the data takes one ragged row for the start of the table,
+        and drops every row above it.
+        """
+        for index, header in enumerate(candidates):
+            if not self.missing(header):
+                return index
+        # These may be rows of data, so the message quotes only cells that resemble a column's name.
+        alike = [{resembles(name): name for name in header if len(name) < 30} for header in candidates]
+        header, meant = min(
+            zip(candidates, alike, strict=True),
+            key=lambda pair: len(set(self.missing(pair[0])) - set(pair[1])) + len(self.missing(pair[0])),
+            default=((), {}),
+        )
+        missing = self.missing(header)
+        message = f"The table has no column {' or '.join(repr(self.required[n][0]) for n in missing)}."
+        if not self.section:
+            raise InputError(f"{message} Download it again.")
+        sets = (f"--set '{self.section}.columns.{name}={meant.get(name, 'NAME')}'" for name in missing)
+        raise InputError(
+            f"{message} Rename its columns, or say which to use: {' '.join(sets)}. "
+            f"A header must be within the first {HEADER_WITHIN} rows."
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sheet:
+    columns: dict[str, Sequence[str]]
+    numbers: Sequence[int]
+    """Rows, numbered as a spreadsheet or an editor shows them."""
+    embedded: dict[str, Sequence[ImageSource]] = field(default_factory=dict)
+    """Columns that hold the images themselves."""
+
+    def __getitem__(self, name: str) -> list[str]:
+        """A column of a published table, trimmed. All blank if it is absent."""
+        found = (cells for other, cells in self.columns.items() if column_key(other) == column_key(name))
+        return [cell.strip() for cell in next(found, [""] * len(self.numbers))]
+
+    def __contains__(self, name: str) -> bool:
+        return column_key(name) in map(column_key, self.columns)
+
+
+def check_length(n_rows: int) -> None:
+    if n_rows > MAX_ROWS:
+        raise InputError(f"The table has more than {MAX_ROWS:,} rows. Use a sample of its patients.")
+
+
+def check_distinct(header: Iterable[str]) -> None:
+    seen: set[str] = set()
+    for name in filter(None, header):
+        if name in seen:
+            raise InputError(f"The table has two columns called {name!r}. Rename one.")
+        seen.add(name)
+
+
+def from_rows(rows: NumberedRows, wanted: Wanted) -> Sheet:
+    """The first row is the header."""
+    first = [name.strip() for name in next(rows)[1]]
+    header = first[: max(index for index, name in enumerate(first) if name) + 1]
+    check_distinct(header)
+    kept = [index for index, name in enumerate(header) if wanted.keeps(name)]
+    cells: list[str] = []
+    numbers: list[int] = []
+    for number, row in islice((row for row in rows if any(map(str.strip, row[1]))), MAX_ROWS + 1):
+        if len(row) < len(header) or "".join(row[len(header) :]).strip():
+            raise InputError(
+                f"Row {number}: there are {len(row)} cells, and the header has {len(header)}. Give every row "
+                "all its cells, and put double quotes around any that holds the separator or a line break."
+            )
+        if row[0].strip() == header[0] and [cell.strip() for cell in row] == first:
+            raise InputError(f"Row {number}: the header appears again. Remove that row.")
+        cells += [row[index] for index in kept]
+        numbers.append(number)
+    check_length(len(numbers))
+    return Sheet({header[index]: cells[place :: len(kept)] for place, index in enumerate(kept)}, numbers)
+
+
+def spell(value: Any) -> str:
+    """A typed cell as text."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | dict | bytes):
+        return NESTED
+    return "" if value is None else str(value)
