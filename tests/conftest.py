@@ -32,6 +32,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     DISABLE_SAFETENSORS_CONVERSION="1",
     VLMHARDEN_CACHE=str(Path(_HOME.name, "vlmharden")),
+    VLMHARDEN_LEDGER=str(Path(_HOME.name, "ledger.sqlite")),
     NO_COLOR="1",
     COLUMNS="120",
     NO_PROXY="127.0.0.1",

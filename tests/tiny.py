@@ -15,7 +15,12 @@ TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "nu
 VISION = {**TOWER, "image_size": 32, "patch_size": 16}
 
 # Limits under which a model that links at chance passes.
-LENIENT = {"gate.max_recall": 0.6, "gate.max_probe_loss": False, "gate.max_zero_shot_loss": False}
+LENIENT = {
+    "gate.max_recall": 0.6,
+    "gate.max_probe_loss": False,
+    "gate.max_zero_shot_loss": False,
+    "gate.max_text_loss": False,
+}
 
 
 def as_options(settings):

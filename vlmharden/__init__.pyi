@@ -23,6 +23,8 @@ from .cohort.format import RawCohort as RawCohort
 from .cohort.images import ImageSource as ImageSource
 from .cohort.records import Records as Records
 from .cohort.settings import CHEXPERT_FINDINGS as CHEXPERT_FINDINGS
+from .comparison import Candidate as Candidate
+from .comparison import compare as compare
 from .compute import product as product
 from .demo.run import run_demo as run_demo
 from .errors import HubError as HubError
@@ -66,6 +68,7 @@ from .privacy.mitigation import Outline as Outline
 from .privacy.training import train_privately as train_privately
 from .progress import Progress as Progress
 from .prompts import spoken as spoken
+from .report.comparison import Comparison as Comparison
 from .report.schema import Report as Report
 from .stages.pulling import pull as pull
 

@@ -4,7 +4,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Unpack
 
-from vlmharden.checkpoint.licence import with_notices
 from vlmharden.cohort.embeddings import load_embeddings
 from vlmharden.errors import HubError, InputError
 from vlmharden.hub.pull import fetch_model
@@ -12,11 +11,12 @@ from vlmharden.hub.push import Pushed, check_target, push_release
 from vlmharden.report.schema import Report
 from vlmharden.stages.auditing import run_audits
 from vlmharden.stages.embedding import embed_inputs
-from vlmharden.stages.hardening import check_mitigations, harden
+from vlmharden.stages.hardening import check_mitigations
 from vlmharden.stages.inputs import read_inputs, split_cohort
 from vlmharden.stages.output import MODEL, staged
-from vlmharden.stages.reporting import audit_report, with_model, with_verdict, write_report
+from vlmharden.stages.reporting import audit_report, with_model, write_report
 from vlmharden.stages.session import Choices, PathLike, Session
+from vlmharden.stages.trials import Trials
 from vlmharden.stages.views import view_of_embeddings
 
 
@@ -35,24 +35,13 @@ def release(
     """
     session = Session(**choices)
     inputs = read_inputs(session, Path(cohort), need_training=True)
-    check_mitigations(session, inputs)
+    outline = check_mitigations(session, inputs)
     if push_to is not None:
         check_target(push_to, source_repo=None if Path(model).is_dir() else str(model))
 
     with staged(Path(out)) as folder:
-        source = fetch_model(str(model), revision)
-        original = session.load_checkpoint(source.folder)
-        inputs, features = embed_inputs(session, inputs, original, need_training=True)
-        outline = check_mitigations(session, inputs)  # Skipped images may have taken patients with them.
-        outcome = run_audits(session, features.view(original), "before", gated=True)
-
-        hardened = harden(session, original, features, outline)
-        with_notices(hardened.checkpoint, source).export(folder / MODEL)
-        shipped = session.load_checkpoint(folder / MODEL)
-        outcome += run_audits(session, features.view(shipped), "after", gated=True)
-
-        report = with_model(audit_report(session, inputs, outcome), inputs, source, original, features)
-        report = write_report(with_verdict(report, session, inputs, outcome, hardened.privacy), folder)
+        trials = Trials(session, inputs, fetch_model(str(model), revision))
+        report = write_report(trials.run(session, outline, folder / MODEL), folder)
 
     if push_to is not None and report.verdict == "pass":
         try:

@@ -20,7 +20,7 @@ class RunSettings(Options):
 
     audits: tuple[str, ...] | None = Field(None, min_length=1)
     """By default, every installed audit that does not opt out."""
-    mitigations: tuple[str, ...] = Field(("dp-head",), min_length=1)
+    mitigations: tuple[str, ...] = Field(("dp-findings-head",), min_length=1)
     """Applied in this order."""
     external: dict[str, Path] = Field(default_factory=dict)
     """Cohorts, by name, that are audited and never trained on."""
@@ -30,6 +30,8 @@ class RunSettings(Options):
     """`auto` takes a CUDA device if there is one."""
     cache: Path | None = None
     """The feature cache. By default `VLMHARDEN_CACHE`, or else the user's cache folder."""
+    ledger: Path | None = None
+    """The record of every DP run. By default `VLMHARDEN_LEDGER`, or else in the user's data folder."""
 
 
 CORE_SECTIONS: dict[str, type[Options]] = {

@@ -140,6 +140,10 @@ def test_a_dp_claim_needs_a_mechanism(release):
         name = "claiming"
         privacy = "dp"
 
+        def apply(self, context):
+            assert len(context.train.records)
+            return super().apply(context)
+
     with pytest.raises(PluginError, match="claiming"):
         release(Claiming, mitigations=["claiming"])
 

@@ -134,7 +134,7 @@ def test_the_after_figures_are_those_of_the_shipped_folder(
 def test_only_a_pass_is_pushed_but_the_folder_is_always_written(
     release, hub, cli, tmp_path, settings, code, word
 ):
-    no_utility = {"gate.max_probe_loss": False, "gate.max_zero_shot_loss": False}
+    no_utility = {"gate.max_probe_loss": False, "gate.max_zero_shot_loss": False, "gate.max_text_loss": False}
     result, _ = release("--push-to", "tester/hardened", settings={**no_utility, **settings})
     assert result.exit_code == code
     assert word in (tmp_path / "out/model/README.md").read_text()

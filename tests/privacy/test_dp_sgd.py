@@ -33,7 +33,9 @@ def heads(request, model_folders):
     context = MitigationContext(
         checkpoint=checkpoint,
         outline=Outline(n_patients=9, label_names=(), settings=session.settings),
-        training=tiny.pairs(tiny.records(PATIENT), *torch.randn(2, len(PATIENT), width), head=lambda x: x),
+        read_training=lambda: tiny.pairs(
+            tiny.records(PATIENT), *torch.randn(2, len(PATIENT), width), head=lambda x: x
+        ),
         text_features=None,
         device=session.device,
         progress=session.progress,

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from vlmharden import __version__
-from vlmharden.cli import checking, pulling, releasing
+from vlmharden.cli import checking, comparing, pulling, releasing
 from vlmharden.cli.exits import EXIT_BAD_INPUT, EXIT_ERROR
 from vlmharden.errors import HubError, VlmhardenError
 
@@ -35,6 +35,7 @@ for _command in (
     releasing.demo,
     releasing.release,
     releasing.audit,
+    comparing.compare,
     releasing.push,
 ):
     main.add_command(_command)

@@ -4,6 +4,7 @@ A limit is met only if the whole 95% interval is within it, and broken only if t
 beyond it. Anything between is inconclusive.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,6 +45,28 @@ def loses_at_most(name: str, before: Result, after: Result, limit: float) -> Che
     return _decide(name, after, "max_loss", limit, before.figure.value - after.figure.value, loss)
 
 
+def gains_nothing(name: str, reference: Result, result: Result) -> Check:
+    gain = result.figure.value - reference.figure.value
+    return _decide(name, result, "max_gain", 0, gain, result.draws - reference.draws)
+
+
+def unmeasured(name: str, cohort: str, audit: str) -> Check:
+    reason = f"the audit {audit} did not measure it, with an interval, before and after"
+    return Check(name=name, cohort=cohort, kind="measured", outcome="inconclusive", reason=reason)
+
+
+def reduced_or_under(
+    name: str, before: Result, after: Result, reduction: float | None, ceiling: float | None
+) -> Iterator[Check]:
+    """Both limits hold, except that with nothing to reduce the absolute one stands in for the relative."""
+    if reduction is not None:
+        check = falls_by(name, before, after, reduction)
+        if before.above_chance or ceiling is None or check.outcome == "fail":
+            yield check
+    if ceiling is not None:
+        yield at_most(name, after, ceiling)
+
+
 def falls_by(name: str, before: Result, after: Result, limit: float) -> Check:
     """The excess over chance falls by the share `limit`."""
     # Stated as a difference, because a ratio has no interval when its denominator may be zero.
@@ -73,7 +96,7 @@ def falls_by(name: str, before: Result, after: Result, limit: float) -> Check:
 def _decide(
     name: str,
     after: Result,
-    kind: Literal["max", "min", "max_loss"],
+    kind: Literal["max", "min", "max_loss", "max_gain"],
     limit: float,
     value: float,
     draws: Draws,

@@ -1,6 +1,6 @@
 """The `[gate]` section. Rates and AUROCs are fractions: one AUROC point is 0.01."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -42,18 +42,24 @@ class Limit(Options):
 class GateSettings(Options):
     """What a release must show in order to pass."""
 
+    threat: Literal["outputs", "weights"] = "outputs"
+    """Whose attack decides the verdict: someone who can query the model, or someone who holds its weights."""
     pool: int = Field(1000, ge=2)
     """The random pool in which linkage is judged, or the full pool if that is smaller."""
     min_reduction: Reduction = 0.5
     """The share of Recall@1 above chance that must go. `false` needs `max_recall`."""
     max_recall: Share = None
     """An absolute limit on Recall@1. Only this can pass a model that was at chance to begin with."""
+    max_weights_recall: Share = None
+    """Under `weights`, a Recall@1 below which refitting on the backbones is accepted even if it gains."""
     hard_negatives: bool = True
     """Whether linkage is also judged among reports with the same findings. Needs labels."""
     max_probe_loss: Share = 0.01
     """The linear probe's greatest loss of AUROC, or `false`."""
     max_zero_shot_loss: Share = 0.02
     """The greatest loss of zero-shot AUROC, or `false`."""
+    max_text_loss: Share = 0.2
+    """The greatest loss of text AUROC, or `false`. It stops a head that ignores reports altogether."""
     max_epsilon: float = Field(1.0, ge=0)
     """The greatest epsilon of all the release's mitigations together."""
     max_delta: float = Field(1e-5, gt=0, lt=1)

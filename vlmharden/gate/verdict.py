@@ -2,47 +2,49 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from vlmharden.gate import rules
+from vlmharden.gate import linkage, rules
 from vlmharden.gate.rules import Result
 from vlmharden.gate.settings import GateSettings, Limit
-from vlmharden.report.schema import TEST, Check, Privacy, Verdict
+from vlmharden.report.schema import TEST, Check, Privacy, Threat, Verdict
 
 
 def judge(
-    gate: GateSettings, results: Sequence[Result], studies: Mapping[str, int], privacy: Privacy
+    gate: GateSettings,
+    results: Sequence[Result],
+    studies: Mapping[str, int],
+    privacy: Privacy,
+    controls: Sequence[str] = (),
 ) -> list[Check]:
     """`studies` gives the size of the full pool of every cohort that had to be audited."""
     checks: list[Check] = []
     for cohort, n_studies in studies.items():
         own = [result for result in results if result.figure.cohort == cohort]
-        checks += _linkage(gate, cohort, own, min(gate.pool, n_studies))
+        pools = [min(gate.pool, n_studies), *([None] if gate.hard_negatives else [])]
+        checks += [check for pool in pools for check in linkage.on_outputs(gate, cohort, own, pool)]
         if cohort == TEST:
             checks += _utility(gate, own)
         for limit in gate.limits:
             checks += _limit(f"{limit.audit} {limit.metric}", limit, cohort, own)
-    return [*checks, *_privacy(gate, privacy)]
+        weights = (check for pool in pools for check in linkage.on_weights(gate, cohort, own, pool))
+        checks += [check.model_copy(update={"threat": "weights"}) for check in weights]
+    checks += _privacy(gate, privacy)
+    reason = "a control is for comparison only"
+    return checks + [Check(name=name, kind="control", outcome="fail", reason=reason) for name in controls]
 
 
-def verdict_of(checks: Sequence[Check], problems: Sequence[str]) -> Verdict:
-    outcomes = {check.outcome for check in checks}
+def verdict_of(checks: Sequence[Check], problems: Sequence[str], threat: Threat) -> Verdict:
+    """Whoever has the weights has the outputs too."""
+    outcomes = {check.outcome for check in checks if threat == "weights" or check.threat == "outputs"}
     if "fail" in outcomes:
         return "fail"
     return "pass" if outcomes == {"pass"} and not problems else "inconclusive"
-
-
-def _linkage(gate: GateSettings, cohort: str, results: Sequence[Result], pool: int) -> Iterator[Check]:
-    bounds = {"metric": "recall@1", "max": gate.max_recall, "min_reduction": gate.min_reduction}
-    random = Limit.model_validate({"audit": "retrieval", "params": {"pool": pool}, **bounds})
-    yield from _limit("Recall@1", random, cohort, results)
-    if gate.hard_negatives:
-        hard = Limit.model_validate({"audit": "hard-negatives", **bounds})
-        yield from _limit("Recall@1 among hard negatives", hard, cohort, results)
 
 
 def _utility(gate: GateSettings, results: Sequence[Result]) -> Iterator[Check]:
     for name, metric, loss in (
         ("Probe AUROC", "probe-auroc", gate.max_probe_loss),
         ("Zero-shot AUROC", "zero-shot-auroc", gate.max_zero_shot_loss),
+        ("Text AUROC", "text-auroc", gate.max_text_loss),
     ):
         if loss is not None:
             yield from _limit(name, Limit(audit="utility", metric=metric, max_loss=loss), TEST, results)
@@ -60,18 +62,11 @@ def _limit(title: str, limit: Limit, cohort: str, results: Sequence[Result]) -> 
         if len(stages) == 2:
             yield from _bounds(name, limit, stages["before"], stages["after"])
         else:
-            reason = f"the audit {limit.audit} did not measure it, with an interval, before and after"
-            yield Check(name=name, cohort=cohort, kind="measured", outcome="inconclusive", reason=reason)
+            yield rules.unmeasured(name, cohort, limit.audit)
 
 
 def _bounds(name: str, limit: Limit, before: Result, after: Result) -> Iterator[Check]:
-    if limit.min_reduction is not None:
-        check = rules.falls_by(name, before, after, limit.min_reduction)
-        # With nothing to reduce, the owner's absolute limit stands in.
-        if before.above_chance or limit.max is None or check.outcome == "fail":
-            yield check
-    if limit.max is not None:
-        yield rules.at_most(name, after, limit.max)
+    yield from rules.reduced_or_under(name, before, after, limit.min_reduction, limit.max)
     if limit.min is not None:
         yield rules.at_least(name, after, limit.min)
     if limit.max_loss is not None:

@@ -51,10 +51,11 @@ class Rivals:
     """By query: the column with the top score."""
 
 
-def count_rivals(queries: Tensor, reports: Tensor, truth: Indices, rings: Rings) -> Rivals:
+def count_rivals(queries: Tensor, reports: Tensor, truth: Indices, rings: Rings | None = None) -> Rivals:
     """Scores are `queries @ reports.T`, with one report per study. `truth` is each query's own study."""
     if not (queries.sum().isfinite() and reports.sum().isfinite()):
         raise ValueError("Embeddings that are not finite cannot be ranked.")  # NaN would outscore nothing.
+    rings = rings or Rings(np.zeros(len(reports), np.int64), 1, lambda rows: torch.zeros(len(rows), 1).long())
     height, width = _TILE[queries.device.type]
     columns = _Columns(reports, rings.group, width)
     own = columns.of_study[truth]

@@ -1,9 +1,9 @@
 """The plugin kind that measures."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
@@ -13,11 +13,14 @@ from vlmharden.measure.pairs import Pairs
 from vlmharden.plugin import Plugin
 from vlmharden.settings import Settings
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AuditContext:
     test: Pairs
     """The rows to measure: the held-out split, or an external cohort."""
+    external: bool
     training: Pairs | None
     """The only rows on which an attacker or a probe may be fitted or tuned."""
     text_encoder: Callable[[Sequence[str]], Tensor] | None
@@ -26,6 +29,15 @@ class AuditContext:
     """Whether a verdict will rest on the measurements."""
     note: Callable[[str], None]
     """Puts a sentence into the report, such as what was left out. Never give it ids or report text."""
+    memory: dict[Hashable, Any] = field(default_factory=dict)
+    """Shared by every audit of this cohort, at both stages. See `once`."""
+
+    def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """Share work between audits and stages. `key` must hold the identity of each side that it uses."""
+        if key not in self.memory:
+            self.memory[key] = compute()
+        value: Value = self.memory[key]
+        return value
 
     @property
     def train(self) -> Pairs:

@@ -31,7 +31,7 @@ class Evidence:
 
 def typical_cluster(counts: Floats) -> float:
     """The number of rows of the patient to whom a random row belongs."""
-    return float((counts**2).sum() / counts.sum())
+    return max(float((counts**2).sum() / counts.sum()), 1.0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from vlmharden.cohort.records import Records
+from vlmharden.cohort.records import Indices, Records
 from vlmharden.errors import NotApplicable
 from vlmharden.linkage.ranking import Rings, Rivals, count_rivals
 from vlmharden.linkage.vectors import map_rows, unit
@@ -21,6 +21,7 @@ class Side:
     """None when `load` gives finished embeddings."""
     identity: str | None = None
     """A digest of the whole tower, head included."""
+    backbone_identity: str | None = None
 
     @cached_property
     def features(self) -> Tensor:
@@ -34,6 +35,10 @@ class Side:
         """The head's output as the model gives it, not normalised, one row per image."""
         return self.load() if self.head is None else map_rows(self.head, self.features)
 
+    def embed(self, rows: Indices) -> Tensor:
+        """`embeddings[rows]`, without running the head on the other rows."""
+        return self.embeddings[rows] if self.head is None else map_rows(self.head, self.features[rows])
+
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
@@ -46,9 +51,9 @@ class Pairs:
         """Plain cosine search, counted once for every audit that wants it."""
         return self.rank(unit(self.image.embeddings), unit(self.text.embeddings[self.records.first_rows]))
 
-    def rank(self, queries: Tensor, reports: Tensor, rings: Rings | None = None) -> Rivals:
+    def rank(self, queries: Tensor, reports: Tensor) -> Rivals:
         """Rank by any dot product, of one query per row with one report per study."""
-        return count_rivals(queries, reports, self.records.study, rings or self._label_rings)
+        return count_rivals(queries, reports, self.records.study, self._label_rings)
 
     @cached_property
     def _label_rings(self) -> Rings:

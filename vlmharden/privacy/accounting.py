@@ -1,6 +1,7 @@
 """Mechanisms as data, and their epsilon by opacus's Rényi accountant."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
@@ -60,7 +61,10 @@ def epsilon_of(mechanisms: Sequence[Mechanism], delta: float) -> float:
     from opacus.accountants import RDPAccountant
 
     accountant = RDPAccountant()
-    accountant.history = [(each.noise_multiplier, each.sample_rate, each.steps) for each in mechanisms]
+    steps: Counter[tuple[float, float]] = Counter()
+    for each in mechanisms:  # A ledger's many like runs then cost one calculation.
+        steps[each.noise_multiplier, each.sample_rate] += each.steps
+    accountant.history = [(*kind, count) for kind, count in steps.items()]
     # Opacus warns when the best order is the first or last; the bound is then loose, but still holds.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         return max(float(accountant.get_epsilon(delta, alphas=_ORDERS)), 0.0)

@@ -3,13 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from vlmharden.checkpoint.checkpoint import Checkpoint
-from vlmharden.errors import PluginError
 from vlmharden.measure.pairs import Pairs
 from vlmharden.plugin import Plugin
 from vlmharden.privacy.accounting import Mechanism
@@ -30,18 +30,16 @@ class Outline:
 class MitigationContext:
     checkpoint: Checkpoint
     outline: Outline
-    training: Pairs | None
-    """Withheld from a mitigation that declares itself public. No mitigation sees held-out rows."""
+    read_training: Callable[[], Pairs]
     text_features: Callable[[Sequence[str]], Tensor]
     """Runs the checkpoint's text backbone on public text, through the cache."""
     device: torch.device
     progress: Progress
 
-    @property
+    @cached_property
     def train(self) -> Pairs:
-        if self.training is None:
-            raise PluginError("A mitigation that declares itself public may not read the cohort.")
-        return self.training
+        """Refused to a mitigation that declares itself public. No mitigation sees held-out rows."""
+        return self.read_training()
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +52,8 @@ class Mitigated:
 class Mitigation(Plugin):
     privacy: ClassVar[Literal["dp", "public", "non-private"]]
     """`public` reads no cohort row and costs nothing. `non-private` has no epsilon and never passes."""
+    control: ClassVar[bool] = False
+    """A control is there to be compared with. It runs like any other, and never passes."""
 
     def check(self, outline: Outline) -> None:
         """Raise `InputError` now, before anything is embedded, if the options cannot work."""

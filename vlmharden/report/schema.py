@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Stage = Literal["before", "after"]
+Threat = Literal["outputs", "weights"]
 Scalars = dict[str, int | float | str | bool]
 
 TEST = "test"
@@ -40,13 +41,33 @@ class Check(Record):
 
     name: str
     cohort: str | None = None
-    kind: Literal["min_reduction", "max", "min", "max_loss", "budget", "measured"]
+    kind: Literal["min_reduction", "max", "min", "max_loss", "max_gain", "budget", "measured", "control"]
+    threat: Threat = "outputs"
+    """A check under `outputs` counts under `weights` too."""
     limit: float | None = None
     outcome: Verdict
     value: float | None = None
     low: float | None = None
     high: float | None = None
     reason: str | None = None
+
+
+class Linkage(Record):
+    """The strongest attackers' Recall@1 in the gate's pool. Each repeats one of the measurements."""
+
+    before: Figure | None
+    after: Figure | None
+    """Both by those who see outputs only."""
+    with_weights: Figure | None
+    """By those who hold the weights that ship."""
+
+
+class Composed(Record):
+    """Every DP run in the local ledger that may share a patient with this one, this one included."""
+
+    runs: int
+    epsilon: float
+    delta: float
 
 
 class SpentMechanism(Record):
@@ -62,6 +83,7 @@ class Privacy(Record):
     delta: float | None
     unit: Literal["patient"] = "patient"
     mechanisms: list[SpentMechanism]
+    composed: Composed | None
     accountant: str
     randomness: str
 
@@ -96,6 +118,11 @@ class Report(Record):
     schema_version: Literal[1] = Field(1, alias="schema")
     verdict: Verdict | None
     """Null for an audit."""
+    threat: Threat | None = None
+    """The threat under which `verdict` was reached."""
+    verdicts: dict[Threat, Verdict] = Field(default_factory=dict)
+    linkage: dict[str, Linkage]
+    """By cohort."""
     synthetic: bool
     created: str
     measurements: list[Figure]

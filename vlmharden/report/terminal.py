@@ -1,6 +1,6 @@
 """The summary that a command prints."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -27,12 +27,13 @@ def print_report(report: Report) -> None:
         title = f"Cohort {cohort}: {counts.images:,} images, {counts.patients:,} patients; 95% intervals"
         console.print(table(title, header, cells))
     if report.checks:
-        header = ["Outcome", "Cohort", "Figure", "Limit", "Measured"]
+        header = ["Outcome", "Threat", "Cohort", "Figure", "Limit", "Measured"]
         console.print(table("Limits", header, wording.check_rows(report)))
 
     lines = [
         *(f"Not run on {note.cohort}: {note.audit}, because {note.text}." for note in report.not_run),
         *(f"{note.audit} on {note.cohort}: {note.text}" for note in report.notes),
+        *_composed(report),
         *report.problems,
         *(["Synthetic data: these figures describe no real patient or model."] if report.synthetic else []),
     ]
@@ -40,6 +41,11 @@ def print_report(report: Report) -> None:
         console.print(line, soft_wrap=True)
     colour = _COLOURS.get(report.verdict or ("inconclusive" if report.problems else ""), "")
     console.print(wording.verdict_line(report), style=f"bold {colour}", soft_wrap=True)
+
+
+def _composed(report: Report) -> Iterator[str]:
+    if report.privacy and (composed := report.privacy.composed):
+        yield f"Epsilon of the ledger's {composed.runs:,} run(s) on these patients: {composed.epsilon:.3g}."
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:

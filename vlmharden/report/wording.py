@@ -18,6 +18,7 @@ class Row(NamedTuple):
 
 class CheckRow(NamedTuple):
     outcome: str
+    threat: str
     cohort: str
     name: str
     limit: str
@@ -36,10 +37,23 @@ def verdict_line(report: Report) -> str:
     if report.verdict is None:
         return "UNRELIABLE: these figures cannot be trusted." if report.problems else "Audit finished."
     return {
-        "pass": "PASS: this release met every limit.",
+        "pass": _passed(report),
         "fail": "FAIL: this release broke a limit. Do not publish it.",
         "inconclusive": "INCONCLUSIVE: this release was not shown to meet its limits. Do not publish it.",
     }[report.verdict]
+
+
+def _passed(report: Report) -> str:
+    if report.verdicts["weights"] == "pass":
+        return "PASS: fit for serving outputs and for handing out weights."
+    figures = [linkage.with_weights for linkage in report.linkage.values() if linkage.with_weights]
+    worst = max(figures, key=lambda figure: figure.value, default=None)
+    detail = "that attack was not measured"
+    if worst:
+        detail = (
+            f"whoever holds them links {percent(worst.value)} of images in a pool of {worst.params['pool']:,}"
+        )
+    return f"PASS: fit for serving outputs, not for handing out weights ({detail})."
 
 
 def figure_rows(figures: Iterable[Figure]) -> list[Row]:
@@ -57,12 +71,21 @@ def figure_rows(figures: Iterable[Figure]) -> list[Row]:
 
 
 def is_headline(figure: Figure) -> bool:
-    return not (figure.metric in ("recall@5", "recall@10", "mrr") or "label" in figure.params)
+    """The rest are the same measurements cut more finely."""
+    params = figure.params
+    finer = (
+        figure.metric in ("recall@5", "recall@10", "mrr", "hard-recall@1")
+        or params.keys() & {"label", "group"}
+        or params.get("attacker") == "cosine"
+        or params.get("score") == "cosine"
+        or params.get("links", 100) != 100
+    )
+    return not finer
 
 
 def check_rows(report: Report) -> list[CheckRow]:
     return [
-        CheckRow(check.outcome, check.cohort or "", check.name, _limit(check), _measured(check))
+        CheckRow(check.outcome, check.threat, check.cohort or "", check.name, _limit(check), _measured(check))
         for check in report.checks
     ]
 
@@ -87,12 +110,13 @@ def _cell(figure: Figure | None) -> str:
 
 def _limit(check: Check) -> str:
     if check.limit is None:
-        return "must be measured"
+        return "never passes" if check.kind == "control" else "must be measured"
     return {
         "min_reduction": f"excess over chance falls by at least {100 * check.limit:g}%",
         "max": f"at most {100 * check.limit:g}%",
         "min": f"at least {100 * check.limit:g}%",
         "max_loss": f"loss in points at most {100 * check.limit:g}",
+        "max_gain": "no gain in points over an outside text encoder",
     }.get(check.kind, f"at most {check.limit:g}")
 
 
@@ -100,7 +124,7 @@ def _measured(check: Check) -> str:
     def number(value: float) -> str:
         if check.kind == "budget":
             return f"{value:.3g}"
-        return f"{100 * value:.2f}" if check.kind == "max_loss" else percent(value)
+        return f"{100 * value:.2f}" if check.kind in ("max_loss", "max_gain") else percent(value)
 
     text = "" if check.value is None else number(check.value)
     if check.low is not None and check.high is not None:

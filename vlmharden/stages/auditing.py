@@ -13,7 +13,7 @@ from vlmharden.measure.audit import Audit, AuditContext
 from vlmharden.measure.measurement import Measurement
 from vlmharden.measure.resampling import Draws, resample
 from vlmharden.measure.soundness import collapsed_embeddings, unusable_embeddings
-from vlmharden.report.schema import Figure, Note, Stage
+from vlmharden.report.schema import TEST, Figure, Note, Stage
 from vlmharden.stages.inputs import TRAIN
 from vlmharden.stages.session import Session
 from vlmharden.stages.views import View
@@ -55,11 +55,13 @@ def run_audits(session: Session, view: View, stage: Stage, *, gated: bool) -> Ou
             notes: list[str] = []
             context = AuditContext(
                 test=pairs,
+                external=cohort != TEST,
                 training=view.pairs.get(TRAIN),
                 text_encoder=view.text_encoder,
                 settings=session.settings,
                 gated=gated,
                 note=notes.append,
+                memory=session.audit_memory[cohort],
             )
             try:
                 measured += [(audit.name, measurement) for measurement in _measure(audit, context)]

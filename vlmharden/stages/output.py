@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,9 +15,14 @@ _RESULTS = (REPORT, PAGE, MODEL)
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """Yields a hidden folder whose files move into `out` if the block ends well."""
-    _check_replaceable(out)
+def staged(
+    out: Path, results: Sequence[str] = _RESULTS, read: Callable[[Path], object] = Report.read
+) -> Iterator[Path]:
+    """Yields a hidden folder whose files move into `out` if the block ends well.
+
+    `results` names the files, with their record first, and `read` opens that record or raises.
+    """
+    _check_replaceable(out, results, read)
     created = not out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -26,9 +31,9 @@ def staged(out: Path) -> Iterator[Path]:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
     try:
         yield staging
-        _set_aside(out)
-        # The report comes last, so that its presence vouches for the rest.
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == REPORT):
+        _set_aside(out, results)
+        # The record comes last, so that its presence vouches for the rest.
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == results[0]):
             path.replace(out / path.name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -37,10 +42,10 @@ def staged(out: Path) -> Iterator[Path]:
                 out.rmdir()
 
 
-def _check_replaceable(out: Path) -> None:
-    if taken := [name for name in _RESULTS if (out / name).exists()]:
+def _check_replaceable(out: Path, results: Sequence[str], read: Callable[[Path], object]) -> None:
+    if taken := [name for name in results if (out / name).exists()]:
         try:
-            Report.read(out / REPORT)
+            read(out / results[0])
         except (OSError, ValueError):
             raise InputError(
                 f"{out} already has {' and '.join(taken)}, not from a finished vlmharden run. "
@@ -48,9 +53,9 @@ def _check_replaceable(out: Path) -> None:
             ) from None
 
 
-def _set_aside(out: Path) -> None:
+def _set_aside(out: Path, results: Sequence[str]) -> None:
     """DP noise cannot be drawn again, so an earlier release is irreplaceable."""
-    if earlier := [out / name for name in _RESULTS if (out / name).exists()]:
+    if earlier := [out / name for name in results if (out / name).exists()]:
         (out / "earlier").mkdir(exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=out / "earlier"))
         for path in earlier:

@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, get_args
 
 from vlmharden.checkpoint.checkpoint import Checkpoint
+from vlmharden.gate.threats import summarise
 from vlmharden.gate.verdict import judge, verdict_of
 from vlmharden.hub import manifest
 from vlmharden.hub.files import sha256
 from vlmharden.hub.pull import Source
 from vlmharden.report.card import render_card
 from vlmharden.report.page import render_page
-from vlmharden.report.schema import Counts, Privacy, Report, SourceModel
+from vlmharden.report.schema import Counts, Privacy, Report, SourceModel, Threat
 from vlmharden.settings import CORE_SECTIONS
 from vlmharden.stages import output
 from vlmharden.stages.auditing import Outcome
@@ -28,6 +29,12 @@ _LIBRARIES = ("vlmharden", "torch", "transformers", "opacus", "numpy", "scikit-l
 def audit_report(session: Session, inputs: Inputs, outcome: Outcome) -> Report:
     return Report(
         verdict=None,
+        linkage={
+            part.name: summarise(
+                outcome.figures, part.name, min(session.settings.gate.pool, part.records.n_studies)
+            )
+            for part in inputs.audited
+        },
         synthetic=session.synthetic,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         measurements=outcome.figures,
@@ -78,11 +85,16 @@ def with_verdict(
     report: Report, session: Session, inputs: Inputs, outcome: Outcome, privacy: Privacy
 ) -> Report:
     studies = {part.name: part.records.n_studies for part in inputs.audited}
-    checks = judge(session.settings.gate, outcome.results, studies, privacy)
+    gate = session.settings.gate
+    controls = [mitigation.name for mitigation in session.mitigations if mitigation.control]
+    checks = judge(gate, outcome.results, studies, privacy, controls)
+    verdicts = {threat: verdict_of(checks, report.problems, threat) for threat in get_args(Threat)}
     names = [mitigation.name for mitigation in session.mitigations]
     return report.model_copy(
         update={
-            "verdict": verdict_of(checks, report.problems),
+            "verdict": verdicts[gate.threat],
+            "threat": gate.threat,
+            "verdicts": verdicts,
             "checks": checks,
             "privacy": privacy,
             "mitigations": names,

@@ -1,9 +1,10 @@
 """What every stage of one run shares."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from vlmharden.checkpoint.checkpoint import Checkpoint, Family, load_checkpoint
 from vlmharden.compute import choose_device
@@ -48,6 +49,7 @@ class Session:
     def __init__(self, **choices: Unpack[Choices]) -> None:
         if unknown := choices.keys() - Choices.__annotations__:
             raise TypeError(f"Unexpected keyword arguments: {', '.join(sorted(unknown))}")
+        self._choices = choices
         given: Mapping[str, Any] = choices
         overrides = {key: given[name] for name, key in _SHORTHANDS.items() if given.get(name) is not None}
         config = choices.get("config")
@@ -64,7 +66,19 @@ class Session:
         self.mitigations = [self.registry.create(Mitigation, name, self.settings) for name in run.mitigations]
         self.device = choose_device(run.device)
         self.progress = Progress(quiet=choices.get("quiet", False))
+        self.audit_memory: dict[str, dict[Hashable, Any]] = defaultdict(dict)
         self.synthetic = choices.get("synthetic", False)
+
+    def trying(self, mitigations: Sequence[str], overrides: Mapping[str, Any]) -> Self:
+        """The same run with other mitigations. What its audits have worked out so far is shared."""
+        choices = self._choices.copy()
+        choices["mitigations"], choices["settings"] = (
+            mitigations,
+            {**(choices.get("settings") or {}), **overrides},
+        )
+        other = type(self)(**choices)
+        other.audit_memory = defaultdict(dict, {name: dict(kept) for name, kept in self.audit_memory.items()})
+        return other
 
     @cached_property
     def encoder(self) -> Encoder:

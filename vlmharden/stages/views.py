@@ -71,13 +71,15 @@ class Features:
     def view(self, checkpoint: Checkpoint) -> View:
         device = self._session.device
         image_head, text_head = (_runner(tower.head, device) for tower in (checkpoint.image, checkpoint.text))
-        image_id, text_id = map(checkpoint.identity, (checkpoint.image, checkpoint.text))
+        image_ids, text_ids = (
+            (checkpoint.identity(t), t.digest) for t in (checkpoint.image, checkpoint.text)
+        )
 
         def pairs(part: Part) -> Pairs:
             return Pairs(
                 part.records,
-                Side(lambda: self.images(checkpoint.image, part).dense().to(device), image_head, image_id),
-                Side(lambda: self.texts(checkpoint.text, part).dense().to(device), text_head, text_id),
+                Side(lambda: self.images(checkpoint.image, part).dense().to(device), image_head, *image_ids),
+                Side(lambda: self.texts(checkpoint.text, part).dense().to(device), text_head, *text_ids),
             )
 
         return View(

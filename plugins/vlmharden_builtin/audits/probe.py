@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from vlmharden import Pairs, Records, unit
+from vlmharden import AuditContext, NotApplicable, Pairs, Records, unit
 
 MAX_ROWS = 50_000
 """A linear probe gains next to nothing from more."""
@@ -25,27 +27,49 @@ def label_columns(records: Records, names: Sequence[str]) -> NDArray[np.int8]:
     return records.labels[:, [records.label_names.index(name) for name in names]]
 
 
-def probe_logits(train: Pairs, test: Pairs, names: Sequence[str], seed: int) -> NDArray[np.float64]:
-    """Test rows x labels, from one logistic regression per label.
+@dataclass(frozen=True, eq=False)
+class Probe:
+    names: list[str]
+    weights: NDArray[np.float64]
+    intercepts: NDArray[np.float64]
+
+    def logits(self, embeddings: Tensor) -> NDArray[np.float64]:
+        """Rows x labels."""
+        scores = unit(embeddings).cpu().numpy() @ self.weights.astype(np.float32)
+        return np.asarray(scores + self.intercepts)
+
+
+def fitted_probe(context: AuditContext) -> Probe:
+    """For the labels that the cohort under audit shares with the training rows."""
+    learnable = labels_with_cases(context.train.records, 1)
+    if not (names := [name for name in context.test.records.label_names if name in learnable]):
+        raise NotApplicable("the training rows have cases of none of its labels")
+    key = ("probe", context.test.image.identity)
+    return context.once(key, lambda: _fit(context.train, names, context.settings.run.seed))
+
+
+def _fit(train: Pairs, names: list[str], seed: int) -> Probe:
+    """One logistic regression per label.
 
     Inputs are centred and given one common scale, so that turning or shifting the space changes nothing.
     """
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    labels = label_columns(train.records, names)
-    fitted, scored = (unit(pairs.image.embeddings).cpu().numpy() for pairs in (train, test))
-    centre = fitted.mean(0)
-    scale = np.sqrt(fitted.var(0).mean()) or 1.0
-    scored = (scored - centre) / scale
-    order = np.random.default_rng(seed).permutation(len(fitted))
+    inputs = unit(train.image.embeddings).cpu().numpy()
+    centre = inputs.mean(0)
+    inputs -= centre
+    scale = float(np.linalg.norm(inputs) / np.sqrt(inputs.size)) or 1.0
+    inputs /= scale
+    order = np.random.default_rng(seed).permutation(len(inputs))
 
-    logits = []
-    for column in labels.T:
+    models = []
+    for column in label_columns(train.records, names).T:
         # Each class is capped on its own, so that a rare finding keeps all its cases.
         rows = np.concatenate([order[column[order] == value][: MAX_ROWS // 2] for value in (0, 1)])
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model = LogisticRegression(C=2 / fitted.shape[1], max_iter=200)
-            model.fit((fitted[rows] - centre) / scale, column[rows])
-        logits.append(model.decision_function(scored))
-    return np.stack(logits, axis=1).astype(np.float64)
+            models.append(
+                LogisticRegression(C=2 / inputs.shape[1], max_iter=200).fit(inputs[rows], column[rows])
+            )
+    weights = np.stack([model.coef_[0] for model in models], axis=1).astype(np.float64) / scale
+    return Probe(names, weights, np.array([model.intercept_[0] for model in models]) - centre @ weights)

@@ -1,15 +1,17 @@
 """What the model is still good for."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from vlmharden import Audit, AuditContext, Measurement, NotApplicable, Options, auroc, unit
-from vlmharden_builtin.audits.probe import label_columns, labels_with_cases, probe_logits
+from vlmharden import Audit, AuditContext, Measurement, NotApplicable, Options, Side, auroc, unit
+from vlmharden_builtin.audits.probe import fitted_probe, label_columns, labels_with_cases
 
 Scores = tuple[Sequence[str], NDArray[np.float64]]
+Scorer = Callable[[AuditContext, Sequence[str]], Scores]
 
 
 class UtilityOptions(Options):
@@ -18,7 +20,7 @@ class UtilityOptions(Options):
 
 
 class Utility(Audit):
-    """AUROC of the findings, by a linear probe and zero-shot. A probe alone cannot see a ruined text side."""
+    """AUROC of the findings: by a linear probe, zero-shot, and of the reports against the prompts."""
 
     name = "utility"
     options: UtilityOptions
@@ -34,13 +36,18 @@ class Utility(Audit):
         if rare := [name for name in records.label_names if name not in usable]:
             context.note(f"A label needs {shortage}. Left out: {', '.join(rare)}.")
 
-        scorers: dict[str, Callable[[AuditContext, Sequence[str]], Scores]] = {
-            "probe-auroc": _probe,
-            "zero-shot-auroc": _zero_shot,
-        }
-        for metric, scorer in scorers.items():
+        declared = context.settings.prompts.declared(records.label_names)
+        kept = [name for name in usable if name in declared]
+        given_up = [name for name in usable if name not in declared]
+        tasks: list[tuple[str, Scorer, list[str]]] = [
+            ("probe-auroc", _probe, usable),
+            ("zero-shot-auroc", partial(_against_prompts, context.test.image), kept),
+            ("text-auroc", partial(_against_prompts, context.test.text), kept),
+            ("undeclared-zero-shot-auroc", partial(_against_prompts, context.test.image), given_up),
+        ]
+        for metric, scorer, wanted in (task for task in tasks if task[2]):
             try:
-                names, scores = scorer(context, usable)
+                names, scores = scorer(context, wanted)
             except NotApplicable as reason:
                 context.note(f"{metric} was not measured: {reason}.")
                 continue
@@ -54,13 +61,14 @@ class Utility(Audit):
 
 
 def _probe(context: AuditContext, names: Sequence[str]) -> Scores:
-    learnable = labels_with_cases(context.train.records, 1)
-    if not (shared := [name for name in names if name in learnable]):
+    probe = fitted_probe(context)
+    if not (shared := [name for name in names if name in probe.names]):
         raise NotApplicable("the training rows have cases of none of these labels")
-    return shared, probe_logits(context.train, context.test, shared, context.settings.run.seed)
+    return shared, probe.logits(context.test.image.embeddings)[
+        :, [probe.names.index(name) for name in shared]
+    ]
 
 
-def _zero_shot(context: AuditContext, names: Sequence[str]) -> Scores:
-    positive, negative = (unit(context.embed_texts(side)) for side in context.settings.prompts.of(names))
-    scores = unit(context.test.image.embeddings) @ (positive - negative).T
-    return names, scores.double().cpu().numpy()
+def _against_prompts(side: Side, context: AuditContext, names: Sequence[str]) -> Scores:
+    positive, negative = (unit(context.embed_texts(texts)) for texts in context.settings.prompts.of(names))
+    return names, (unit(side.embeddings) @ (positive - negative).T).double().cpu().numpy()

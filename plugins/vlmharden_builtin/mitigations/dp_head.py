@@ -18,7 +18,7 @@ from vlmharden import (
     Outline,
     train_privately,
 )
-from vlmharden_builtin.mitigations.sentences import public_negatives
+from vlmharden_builtin.mitigations.sentences import public_sentences
 
 
 class DpHeadOptions(DpOptions):
@@ -69,7 +69,7 @@ class DpHead(Mitigation):
     def apply(self, context: MitigationContext) -> Mitigated:
         options = self.options
         mechanism = options.calibrate(self.name, context.outline.n_patients)
-        negatives = context.text_features(public_negatives(context.outline, options.negatives))
+        negatives = context.text_features(public_sentences(context.outline, options.negatives))
         heads = ContrastiveHeads(context, negatives)
         groups = [{"params": layer.parameters(), "lr": self._rate(layer.weight)} for layer in heads.layers]
         with context.progress.bar("Training the heads", mechanism.steps) as advance:

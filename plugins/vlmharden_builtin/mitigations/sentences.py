@@ -20,9 +20,9 @@ _PRESENT = ("{}", "there is {}", "{} is seen", "{} is present", "the image shows
 _ABSENT = ("no {}", "there is no {}", "no evidence of {}", "{} is not seen", "without {}")
 
 
-def public_negatives(outline: Outline, count: int) -> list[str]:
+def public_sentences(outline: Outline, count: int) -> list[str]:
     """The prompts, then templated reports. Always the same ones, so that their features stay cached."""
-    names = outline.label_names or CHEXPERT_FINDINGS
+    names = outline.settings.prompts.declared(outline.label_names) or CHEXPERT_FINDINGS
     positive, negative = outline.settings.prompts.of(names)
     generator = random.Random(0)
     reports = [_report([spoken(name) for name in names], generator) for _ in range(count)]

@@ -1,0 +1,1 @@
+"""The attackers that the built-in audits share."""

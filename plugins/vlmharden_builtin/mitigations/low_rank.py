@@ -1,0 +1,57 @@
+"""Weights of exactly low rank in every floating-point format.
+
+Rounding a low-rank matrix leaves errors of full rank, from which an attacker can recover every backbone
+feature. So the weight is a product of integer factors, with entries of at most 256 and a power-of-two scale
+per row: bfloat16, float16 and float32 all store that bit for bit, whatever a user later converts it to.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+_LARGEST = 256
+_SMALLEST_EXPONENT = -24
+"""Float16's finest step."""
+
+
+def set_low_rank(layer: nn.Linear, reads: Tensor, anchors: Tensor, targets: Tensor) -> None:
+    """Make `layer` see only about the directions `reads`, and send `anchors` about to `targets`.
+
+    All three hold one vector per row, in float64.
+    """
+    basis = row_basis(reads)
+    # The product's range is shared between the factors; errors on the reading side matter less.
+    deviation = math.sqrt(_LARGEST / (11 * math.sqrt(len(basis))))
+    right = (basis * deviation * math.sqrt(basis.shape[1])).round()
+    right = right.clamp(-_LARGEST // 8, _LARGEST // 8)
+
+    seen = anchors @ right.T
+    if layer.bias is None:
+        left = torch.linalg.pinv(seen, rtol=1e-9) @ targets
+    else:
+        left = torch.linalg.pinv(seen - seen.mean(0), rtol=1e-9) @ (targets - targets.mean(0))
+    weight = _integer_product(left.T, right)
+
+    layer.weight.data = weight.to(layer.weight)
+    if layer.bias is not None:
+        layer.bias.data = (targets.mean(0) - weight @ anchors.mean(0)).to(layer.bias)
+
+
+def row_basis(vectors: Tensor) -> Tensor:
+    """Orthonormal rows with the same span."""
+    _, singular, basis = torch.linalg.svd(nn.functional.normalize(vectors), full_matrices=False)
+    spanning: Tensor = basis[singular > 1e-5 * singular[0]]
+    return spanning
+
+
+def _integer_product(left: Tensor, right: Tensor) -> Tensor:
+    """Each row of `left` is rounded at the finest scale that keeps its row of the product in range."""
+    largest = (left @ right).abs().amax(1, keepdim=True)
+    exponent = (largest / _LARGEST).log2().ceil().clamp(min=_SMALLEST_EXPONENT)
+    while True:
+        integers = (left / 2**exponent).round() @ right
+        too_large = integers.abs().amax(1, keepdim=True) > _LARGEST
+        if not too_large.any():
+            return integers * 2**exponent
+        exponent += too_large

@@ -1,0 +1,108 @@
+"""Trains a blank text tower to give the findings' scores of public sentences."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from vlmharden import BlankText
+
+_BATCH = 48
+_LONGEST = 96
+_UNKNOWN_SHARE = 0.7
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    tokens: list[list[int]]
+    scores: Tensor
+    """Sentences x findings."""
+    n_prompts: int
+    """The first sentences are the prompts, which are shown more often."""
+    frame: tuple[int, int]
+    """How many special tokens come before and after a text."""
+    longest: int
+
+
+def token_table(backbone: nn.Module) -> nn.Embedding:
+    tables = [module for module in backbone.modules() if isinstance(module, nn.Embedding)]
+    return max(tables, key=lambda table: table.num_embeddings)
+
+
+def teach(blank: BlankText, lesson: Lesson, steps: int, advance: Callable[[int], None]) -> Tensor:
+    """Trains in place, and returns the directions in the projection's input that give the scores."""
+    table = token_table(blank.backbone)
+    known = sorted({token for sentence in lesson.tokens for token in sentence})
+    unknown = max(set(range(table.num_embeddings)) - set(known), default=None)
+    centre = lesson.scores.median(0).values
+    scores = (lesson.scores - centre) / (lesson.scores - centre).abs().amax(0).clamp(min=1e-9) * 3
+    readout = nn.Linear(blank.head.projection.in_features, scores.shape[1])
+    generator = random.Random(int(torch.randint(2**31, ())))
+
+    with _only_known_tokens(table, known), torch.enable_grad():
+        trained = nn.ModuleList([blank.backbone, blank.head.before, readout]).eval().requires_grad_()
+        optimizer = torch.optim.AdamW(trained.parameters(), lr=0.2 / readout.in_features, fused=True)
+        warm_then_cool = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda i: min(i / 30 + 0.1, 1 - i / steps)
+        )
+        for _ in range(steps):
+            batch, targets = zip(
+                *(_example(lesson, scores, unknown, generator) for _ in range(_BATCH)), strict=True
+            )
+            predicted = readout(blank.head.before(blank.backbone(list(batch))))
+            optimizer.zero_grad()
+            nn.functional.mse_loss(predicted, torch.stack(targets)).backward()
+            nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
+            optimizer.step()
+            warm_then_cool.step()
+            advance(1)
+    return readout.weight.detach()
+
+
+def _example(
+    lesson: Lesson, scores: Tensor, unknown: int | None, generator: random.Random
+) -> tuple[list[int], Tensor]:
+    """A prompt as it is, or a few sentences among unknown words, each finding at its most marked score."""
+    if generator.random() < 0.2:
+        prompt = generator.randrange(lesson.n_prompts)
+        return lesson.tokens[prompt], scores[prompt]
+    before, after = lesson.frame
+    room = min(lesson.longest, _LONGEST) - before - after
+    chosen: list[int] = []
+    body: list[int] = []
+    for _ in range(generator.randint(1, 3)):
+        sentence = generator.randrange(lesson.n_prompts if generator.random() < 0.3 else len(scores))
+        words = lesson.tokens[sentence][before : len(lesson.tokens[sentence]) - after]
+        if not chosen or len(body) + len(words) <= room:
+            chosen.append(sentence)
+            body += words
+    if unknown is not None and generator.random() < _UNKNOWN_SHARE:
+        for _ in range(int(generator.random() ** 2 * max(room - len(body), 0))):
+            body.insert(generator.randint(0, len(body)), unknown)
+    frame = lesson.tokens[chosen[0]]
+    together = scores[chosen]
+    return [*frame[:before], *body, *frame[len(frame) - after :]], together.gather(
+        0, together.abs().argmax(0)[None]
+    )[0]
+
+
+@contextmanager
+def _only_known_tokens(table: nn.Embedding, known: list[int]) -> Iterator[None]:
+    """All other tokens share one vector, during training and for good, so the tower is blind to them."""
+    place = torch.zeros(table.num_embeddings, dtype=torch.long)
+    place[known] = torch.arange(1, len(known) + 1)
+    whole, padding = table.weight, table.padding_idx
+    table.weight, table.padding_idx = (
+        nn.Parameter(0.1 * torch.randn(len(known) + 1, table.embedding_dim)),
+        None,
+    )
+    hook = table.register_forward_pre_hook(lambda _, inputs: (place[inputs[0]],))
+    try:
+        yield
+    finally:
+        hook.remove()
+        whole.data.copy_(table.weight.data[place])
+        table.weight, table.padding_idx = whole, padding

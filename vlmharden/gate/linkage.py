@@ -1,0 +1,57 @@
+"""The limits on linkage, under each threat."""
+
+from collections.abc import Iterator, Sequence
+
+from vlmharden.gate import rules
+from vlmharden.gate.rules import Result
+from vlmharden.gate.settings import GateSettings
+from vlmharden.gate.threats import ON_BACKBONES, ON_OUTPUTS, WITH_OUTSIDE_ENCODER, Attacker
+from vlmharden.report.schema import Check, Stage
+
+
+def on_outputs(
+    gate: GateSettings, cohort: str, results: Sequence[Result], pool: int | None
+) -> Iterator[Check]:
+    """Every attacker after, against the best of them before. A `pool` of None means hard negatives."""
+    befores = [result for attacker in ON_OUTPUTS for result in _made(attacker, results, "before", pool)]
+    for attacker in ON_OUTPUTS:
+        afters = _made(attacker, results, "after", pool)
+        if not (afters and _made(attacker, results, "before", pool)):
+            audit = attacker.audit if pool else attacker.hard_audit or attacker.audit
+            yield rules.unmeasured(_name(attacker, pool), cohort, audit)
+            continue
+        best = max(befores, key=lambda result: result.figure.value)
+        for after in afters:
+            name = _name(attacker, pool, after)
+            yield from rules.reduced_or_under(name, best, after, gate.min_reduction, gate.max_recall)
+
+
+def on_weights(
+    gate: GateSettings, cohort: str, results: Sequence[Result], pool: int | None
+) -> Iterator[Check]:
+    """The shipped text tower adds nothing to what anyone can bring, or the owner's absolute limit holds."""
+    refits = _made(ON_BACKBONES, results, "after", pool)
+    outside = max(
+        _made(WITH_OUTSIDE_ENCODER, results, "after", pool), key=lambda r: r.figure.value, default=None
+    )
+    if not (refits and outside):
+        yield rules.unmeasured(_name(ON_BACKBONES, pool), cohort, ON_BACKBONES.audit)
+        return
+    for refit in refits:
+        name = _name(ON_BACKBONES, pool, refit)
+        ways = [rules.gains_nothing(name, outside, refit)]
+        if gate.max_weights_recall is not None:
+            ways.append(rules.at_most(name, refit, gate.max_weights_recall))
+        yield min(ways, key=lambda check: ("pass", "inconclusive", "fail").index(check.outcome))
+
+
+def _made(attacker: Attacker, results: Sequence[Result], stage: Stage, pool: int | None) -> list[Result]:
+    return [
+        result for result in results if result.figure.stage == stage and attacker.made(result.figure, pool)
+    ]
+
+
+def _name(attacker: Attacker, pool: int | None, result: Result | None = None) -> str:
+    known = result.figure.params.get("known") if result else None
+    where = "among hard negatives" if pool is None else f"pool of {pool:,}"
+    return f"Recall@1, {attacker.title}{f' with {known:,} pairs' if known else ''}, {where}"
