@@ -1,22 +1,15 @@
 """The `check` verb: what a cohort holds and what is wrong with it, with no model."""
 
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 
 from vlmharden.cohort.cohort import Cohort
-from vlmharden.cohort.records import Indices
 from vlmharden.errors import InputError
-from vlmharden.features.image_files import ImageFiles
 from vlmharden.report.schema import Record, Scalars
 from vlmharden.stages.inputs import Inputs, Part, load_cohorts, naming, open_images, split_cohorts
 from vlmharden.stages.session import Choices, PathLike, Session
-
-SAMPLE_BYTES = 128 * 2**20
-"""About as much of one cohort's images as can be decoded in seconds."""
 
 
 class SplitCounts(Record):
@@ -51,7 +44,7 @@ def check(cohort: PathLike, *, all_images: bool = False, **choices: Unpack[Choic
     cohorts = load_cohorts(session, Path(cohort), settings.model_copy(update={"max_skipped": 1}))
     try:
         inputs, audit_only = _split(session, cohorts)
-        inputs = open_images(session, inputs, partial(_open, all_images=all_images))
+        inputs = open_images(session, inputs, sample=not all_images, decode=True)
     finally:
         for name, loaded in cohorts.items():
             with naming(name):
@@ -68,25 +61,15 @@ def _split(session: Session, cohorts: dict[str, Cohort]) -> tuple[Inputs, str | 
         return split_cohorts(session, cohorts, need_training=False), str(error)
 
 
-def _open(cohort: Cohort, rows: Indices, *, all_images: bool) -> ImageFiles:
-    if not all_images:
-        sizes = []
-        for row in rows[:: len(rows) // 8 + 1].tolist():
-            with suppress(OSError, InputError):  # Reported below, if the row is in the sample.
-                sizes.append(len(cohort.images[row].read_bytes()))
-        rows = rows[:: int(len(rows) * np.median(sizes or 0) / SAMPLE_BYTES) + 1]
-    return ImageFiles(cohort, rows, decode=True)
-
-
 def _count(part: Part) -> SplitCounts:
     records = part.records
-    assert records.texts is not None and part.opened is not None
+    assert records.texts is not None
     copies = np.unique(records.texts[records.first_rows], return_counts=True)[1]
     return SplitCounts(
         images=len(records),
         studies=records.n_studies,
         patients=records.n_patients,
-        opened_images=int(np.isin(part.rows, part.opened.rows).sum()),
+        opened_images=part.n_opened,
         studies_sharing_text=int(copies[copies > 1].sum()),
         positives=dict(zip(records.label_names, (records.labels == 1).sum(axis=0).tolist(), strict=True)),
     )

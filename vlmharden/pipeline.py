@@ -10,14 +10,14 @@ from vlmharden.hub.pull import fetch_model
 from vlmharden.hub.push import Pushed, check_target, push_release
 from vlmharden.report.schema import Report
 from vlmharden.stages.auditing import run_audits
-from vlmharden.stages.embedding import embed_inputs
 from vlmharden.stages.hardening import check_mitigations
 from vlmharden.stages.inputs import read_inputs, split_cohort
 from vlmharden.stages.output import MODEL, staged
 from vlmharden.stages.reporting import audit_report, with_model, write_report
 from vlmharden.stages.session import Choices, PathLike, Session
+from vlmharden.stages.settling import settle_images
 from vlmharden.stages.trials import Trials
-from vlmharden.stages.views import view_of_embeddings
+from vlmharden.stages.views import Features, view_of_embeddings
 
 
 def release(
@@ -35,12 +35,15 @@ def release(
     """
     session = Session(**choices)
     inputs = read_inputs(session, Path(cohort), need_training=True)
-    outline = check_mitigations(session, inputs)
+    check_mitigations(session, inputs)
     if push_to is not None:
         check_target(push_to, source_repo=None if Path(model).is_dir() else str(model))
 
     with staged(Path(out)) as folder:
-        trials = Trials(session, inputs, fetch_model(str(model), revision))
+        source = fetch_model(str(model), revision)
+        inputs = settle_images(session, inputs, source.folder, need_training=True)
+        outline = check_mitigations(session, inputs)  # Skipped images may have taken patients with them.
+        trials = Trials(session, inputs, source)
         report = write_report(trials.run(session, outline, folder / MODEL), folder)
 
     if push_to is not None and report.verdict == "pass":
@@ -85,8 +88,10 @@ def push(release: PathLike, repo_id: str) -> Pushed:
 def _audit_model(session: Session, model: str, revision: str | None, cohort: Path) -> Report:
     inputs = read_inputs(session, cohort, need_training=False)
     source = fetch_model(model, revision)
+    inputs = settle_images(session, inputs, source.folder, need_training=False)
     checkpoint = session.load_checkpoint(source.folder)
-    inputs, features = embed_inputs(session, inputs, checkpoint, need_training=False)
+    features = Features(session, inputs)
+    features.embed(checkpoint, inputs.audited)
     outcome = run_audits(session, features.view(checkpoint), "before", gated=False)
     return with_model(audit_report(session, inputs, outcome), inputs, source, checkpoint, features)
 

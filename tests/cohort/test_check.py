@@ -7,7 +7,7 @@ import pytest
 import tiny
 import trees
 import vlmharden
-from vlmharden import InputError, checking
+from vlmharden import InputError
 from vlmharden.features import image_files
 from vlmharden.features.cache import key_of
 from vlmharden.stages.inputs import read_inputs
@@ -78,10 +78,19 @@ def test_check_lists_every_kind_of_fault(cli, folder):
 
 
 def test_check_samples_a_large_cohort_and_says_so(cli, folder, monkeypatch, decoded):
-    monkeypatch.setattr(checking, "SAMPLE_BYTES", 6 * (folder / "0.png").stat().st_size)
+    monkeypatch.setattr(image_files, "SAMPLE_BYTES", 6 * (folder / "0.png").stat().st_size)
     assert "Decoded 5 of 20 images; --all-images" in cli("check", "--cohort", folder).stdout
     assert len(decoded) == 5
     assert "Decoded 20 of 20" in cli("check", "--cohort", folder, "--all-images").stdout
+
+
+def test_a_run_opens_the_images_that_the_sample_missed(clip_folder, folder, monkeypatch, backbone_calls):
+    monkeypatch.setattr(image_files, "SAMPLE_BYTES", 1000)
+    shutil.copy(folder / "1.png", folder / "3.png")
+    assert vlmharden.check(folder).cohorts["train"].opened_images == 0
+    with pytest.raises(InputError, match=r"Row 3: .* another patient \(Row 5\)"):
+        vlmharden.audit(clip_folder, folder)
+    assert backbone_calls == []
 
 
 def test_check_tells_a_cohort_that_cannot_be_trained_on(folder):
@@ -139,6 +148,13 @@ def test_skipping_equals_removing_the_rows_and_decodes_each_image_once(
     assert audit(0).measurements == cold.measurements
 
 
+def test_an_unusable_image_is_never_embedded_unnoticed(folder):
+    spoil(folder)
+    inputs = read_inputs(Session(settings={"cohort.max_skipped": 0.5}), folder, need_training=True)
+    with pytest.raises(InputError, match="Row 2: the image is flat"):
+        inputs.parts["test"].files.decode(0)
+
+
 def test_a_release_trains_on_the_patients_that_remain(clip_folder, folder, tmp_path):
     class Counting(vlmharden.Mitigation):
         name = "counting"
@@ -149,8 +165,8 @@ def test_a_release_trains_on_the_patients_that_remain(clip_folder, folder, tmp_p
             return vlmharden.Mitigated(context.checkpoint)
 
     seen = []
-    for shade in (2, 3):
-        trees.put(folder / f"{shade}.png", trees.encoded(np.full((64, 64), shade, np.uint8)))
+    for name in ("2.png", "3.png"):
+        trees.put(folder / name, trees.encoded(np.zeros((64, 64), np.uint8)))
     choices = {"plugins": [tiny.plugin(Counting)], "mitigations": ["counting"], "audits": ["retrieval"]}
     report = vlmharden.release(
         clip_folder, folder, tmp_path / "out", settings={"cohort.max_skipped": 0.1}, **choices

@@ -186,6 +186,15 @@ def test_open_i(read, tmp_path, form):
     assert len(read(tmp_path)) == (7 if form == "kaggle" else 11)
 
 
+def test_open_i_tables_must_agree_on_their_ids(read, tmp_path):
+    reports = trees.write_open_i(tmp_path, 3, "kaggle") / "indiana_reports.csv"
+    trees.edit_csv(reports, lambda rows: rows[0].update(uid="1.0"))
+    assert len(read(tmp_path)) == 3
+    trees.edit_csv(reports, lambda rows: rows[0].update(uid=""))
+    with pytest.raises(InputError, match=r"Row 2 of indiana_projections\.csv: its uid is not in"):
+        read(tmp_path)
+
+
 @pytest.mark.parametrize("parquet", [False, True])
 def test_hub_datasets(read, tmp_path, parquet):
     cohort = read(trees.write_hub_dataset(tmp_path, parquet=parquet))

@@ -69,6 +69,8 @@ VARIANTS = {
     "backslashes": CLEAN.replace("x/", ".\\x\\"),
     "label spelling": CLEAN.replace("0,1,M", "FALSE,1.0,M").replace("1,,F", "TRUE,NA,F"),
     "attribute spelling": CLEAN.replace("M,45", "male,045Y").replace("F,3", " Female ,3.5"),
+    "exponents": CLEAN.replace("0,1,M,45", "0.0e+00,1.000E+00,M.,4.5e1"),
+    "odd spaces": CLEAN.replace("are clear.", "are\u00a0clear.\0"),
     "id spelling": CLEAN.replace("clear.,007", "clear., 007\u00a0").replace('",7,', '",7.0,'),
     "split spelling": CLEAN.replace("train", "Training").replace("test", "TEST "),
 }

@@ -55,7 +55,9 @@ def assert_rows(cohort):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_file_type_gives_the_same_cohort_with_or_without_mapping(read, saved, name):
-    assert_rows(read(saved(name=name).parent))
+    folder = saved(name=name).parent
+    (folder / "licences.csv").write_text("image,licence\na,CC0\n")
+    assert_rows(read(folder))
     own = {"image": "File", "text": "Befund", "patient_id": "MRN", "study_id": "Accession No"}
     cohort = read(saved(name=name, **own), {"table.columns": own})
     assert_rows(cohort)
@@ -112,6 +114,7 @@ def test_two_candidate_sheets_or_tables_are_not_chosen_between(read, saved):
     with pytest.raises(InputError, match=r"table\.sheet=Sheet2"):
         read(path)
     assert_rows(read(path, {"table.sheet": "Sheet3"}))
+    write_workbook(path, ROWS)
     with pytest.raises(InputError, match=r"several tables \(t.TSV, t.xlsx\)"):
         read(saved().parent)
 

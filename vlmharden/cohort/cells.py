@@ -35,6 +35,8 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
 _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?e\+\d+", re.IGNORECASE)
 _AGE = re.compile(r"[>\u2265]?=? ?(\d{1,5}(?:[.,]\d+)?)\+? ?(y|yo|yrs?|years?|m|months?|w|weeks?|d|days?)?")
 _FILE_NAME = re.compile(r"\S{1,250}\.(txt|pdf|docx?|rtf|xml)", re.IGNORECASE)
+_ODD_SPACES = re.compile("[\0\u00a0\u202f]")
+_EXPONENT = re.compile(r"-?\d(\.\d+)?e[+-]?\d{1,2}")
 _WORD = re.compile(r"[^\W_]")
 
 
@@ -55,7 +57,7 @@ def has_words(cell: str) -> bool:
 def report(cell: str) -> str:
     if len(cell) > MAX_REPORT_LENGTH:
         raise BadCell(f"has more than {MAX_REPORT_LENGTH:,} characters; shorten the report")
-    text = unicodedata.normalize("NFC", cell.strip().replace("\r\n", "\n"))
+    text = unicodedata.normalize("NFC", _ODD_SPACES.sub(" ", cell).strip().replace("\r\n", "\n"))
     if _FILE_NAME.fullmatch(text):
         raise BadCell("is the name of a file; put the report itself in the cell")
     if text == NESTED:
@@ -79,7 +81,7 @@ def required_id(cell: str) -> str:
 
 
 def label(cell: str) -> int:
-    value = _value(cell).casefold()
+    value = _quantity(cell)
     if value not in _LABELS:
         raise BadCell("is not 1, 0, -1 or blank; correct it, or leave the column out of cohort.labels")
     return _LABELS[value]
@@ -99,7 +101,7 @@ def _sex(cell: str) -> str:
 
 def _age(cell: str) -> str:
     """Completed years."""
-    value = _value(cell).casefold()
+    value = _quantity(cell)
     if value in ("", "-1"):
         return ""
     if not (match := _AGE.fullmatch(value)):
@@ -109,7 +111,13 @@ def _age(cell: str) -> str:
 
 
 def _category(cell: str) -> str:
-    return _value(cell).upper()
+    return _value(cell).upper().removesuffix(".")
+
+
+def _quantity(cell: str) -> str:
+    """`numpy.savetxt` writes 1 as 1.000e+00."""
+    value = _value(cell).casefold()
+    return f"{float(value):g}" if _EXPONENT.fullmatch(value) else value
 
 
 def _value(cell: str) -> str:

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from copy import copy
 
 import numpy as np
@@ -15,12 +16,20 @@ from vlmharden.cohort.skips import Fault
 from vlmharden.errors import InputError
 from vlmharden.features.cache import KEY, key_of
 
+SAMPLE_BYTES = 128 * 2**20
+"""About as much of one cohort's images as can be decoded in seconds."""
 _READERS = 4
 _CHUNK = 64
 _FLAT = Fault("flat image", "the image is flat, of one shade; export it again or remove the row")
-_CACHED_AS_UNREADABLE = Fault(
-    "unreadable image", "the image could not be decoded when it was cached; use a new --cache"
-)
+
+
+def sample_rows(cohort: Cohort, rows: Indices) -> Indices:
+    """All the rows of a small cohort, and evenly spaced ones of a large cohort."""
+    sizes = []
+    for row in rows[:: len(rows) // 8 + 1].tolist():
+        with suppress(OSError, InputError):  # Reported when the row is opened.
+            sizes.append(len(cohort.images[row].read_bytes()))
+    return rows[:: int(len(rows) * np.median(sizes or 0) / SAMPLE_BYTES) + 1]
 
 
 class ImageFiles:
@@ -31,6 +40,7 @@ class ImageFiles:
         """
         self._cohort = cohort
         self._lock = threading.Lock()
+        self._skipping = False
         self.rows = rows
         self.keys = np.zeros(len(rows), KEY)
         self.is_dicom = np.zeros(len(rows), bool)
@@ -53,27 +63,24 @@ class ImageFiles:
         files.rows, files.keys, files.is_dicom = rows, self.keys[positions], self.is_dicom[positions]
         return files
 
-    def decode(self, position: int) -> tuple[Image.Image, float]:
-        """The picture, and the share of it that is one shade.
+    def skipping(self) -> "ImageFiles":
+        """The same files, but `decode` has the cohort skip an unusable image, and gives a blank stand-in."""
+        files = copy(self)
+        files._skipping = True
+        return files
 
-        An unusable image raises unless it may be skipped. It then gives a blank picture whose share is 1,
-        which marks it in the feature cache; `stages.embedding` takes such rows out.
-        """
+    def decode(self, position: int) -> tuple[Image.Image, float]:
+        """The picture, and the share of it that is one shade."""
         found = self._decode(position)
         if not isinstance(found, Fault):
             return found
+        # Copies of one file are decoded only once, and share its fate.
+        faults = dict.fromkeys(self.rows[self.keys == self.keys[position]].tolist(), found)
         with self._lock:
-            self._cohort.skip({int(self.rows[position]): found})
+            self._cohort.skip(faults)
+        if not self._skipping:
+            raise InputError(f"{self._cohort.places.name(self.rows[position])}: {found.message}.")
         return Image.new("L", (64, 64)), 1.0
-
-    def skip(self, positions: Indices) -> None:
-        """Accounts for images that the feature cache marks as unusable."""
-        faults = {}
-        for position in positions.tolist():
-            if (row := int(self.rows[position])) not in self._cohort.skipped:
-                found = self._decode(position)
-                faults[row] = found if isinstance(found, Fault) else _CACHED_AS_UNREADABLE
-        self._cohort.skip(faults)
 
     def _identify(self, position: int, decode: bool) -> Fault | None:
         try:
@@ -88,7 +95,7 @@ class ImageFiles:
         return None
 
     def _decode(self, position: int) -> tuple[Image.Image, float] | Fault:
-        # A file that was sound a moment ago is never skipped: its key would be marked in the cache.
+        # A file that could be read a moment ago is never skipped: the fault is the disk's, not the cohort's.
         try:
             content = self._read(position)
             if self._key(content) != self.keys[position]:

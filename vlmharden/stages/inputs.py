@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,13 +18,11 @@ from vlmharden.cohort.records import Indices, Records
 from vlmharden.cohort.settings import CohortSettings
 from vlmharden.cohort.split import Split, check_sizes, split_rows
 from vlmharden.errors import InputError
-from vlmharden.features.image_files import ImageFiles
+from vlmharden.features.image_files import ImageFiles, sample_rows
 from vlmharden.report.schema import TEST, Scalars
 from vlmharden.stages.session import Session
 
 TRAIN = "train"
-
-Opener = Callable[[Cohort, Indices], ImageFiles]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,16 +31,22 @@ class Part:
     cohort: Cohort
     rows: Indices
     opened: ImageFiles | None = None
-    """The files of this part's whole cohort."""
+    """The files of this part's cohort that have been read so far."""
 
     @cached_property
     def records(self) -> Records:
         return self.cohort.records.take(self.rows)
 
+    @property
+    def n_opened(self) -> int:
+        return 0 if self.opened is None else int(np.isin(self.rows, self.opened.rows).sum())
+
     @cached_property
     def files(self) -> ImageFiles:
-        assert self.opened is not None
-        return self.opened.take(self.rows)
+        if self.opened is not None and self.n_opened == len(self.rows):
+            return self.opened.take(self.rows)
+        with naming(self.name):
+            return ImageFiles(self.cohort, self.rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +77,9 @@ class Inputs:
 
 
 def read_inputs(session: Session, path: Path, *, need_training: bool) -> Inputs:
-    """Every check that needs no model."""
+    """The checks that take seconds. Of a large cohort's images, `settle_images` opens the rest."""
     cohorts = load_cohorts(session, path, session.settings.cohort)
-    inputs = open_images(session, split_cohorts(session, cohorts, need_training=need_training), ImageFiles)
+    inputs = open_images(session, split_cohorts(session, cohorts, need_training=need_training), sample=True)
     return inputs.without_skipped(need_training=need_training)
 
 
@@ -109,8 +113,8 @@ def split_cohort(session: Session, cohort: Cohort, *, need_training: bool) -> In
     return Inputs(parts, {TEST: {**cohort.notes, "split": split.rule}})
 
 
-def open_images(session: Session, inputs: Inputs, opener: Opener) -> Inputs:
-    """Reads the image files, and has each cohort skip the faulty ones. `opener` may read only some."""
+def open_images(session: Session, inputs: Inputs, *, sample: bool, decode: bool = False) -> Inputs:
+    """Reads the image files, and has each cohort skip the faulty ones."""
     parts, reading = dict(inputs.parts), {}
     main_keys = np.array([], np.bytes_)
     for name, notes in inputs.reading.items():
@@ -123,7 +127,8 @@ def open_images(session: Session, inputs: Inputs, opener: Opener) -> Inputs:
             faults, repeated_paths = shared_images(cohort, by_path)
             cohort.skip(faults)
             session.progress.say(f"Checking the images of {'the cohort' if name == TEST else name}")
-            files = opener(cohort, np.setdiff1d(rows, list(cohort.skipped)))
+            rows = np.setdiff1d(rows, list(cohort.skipped))
+            files = ImageFiles(cohort, sample_rows(cohort, rows) if sample else rows, decode=decode)
             sound = files.take(np.setdiff1d(files.rows, list(cohort.skipped)))
             faults, repeats = shared_images(
                 cohort, zip(sound.rows.tolist(), sound.keys.tolist(), strict=True)

@@ -55,7 +55,7 @@ class CheXpertPlus(CohortFormat):
             "text": sheet["report"],
             "patient_id": [patient for patient, _ in ids],
             "study_id": [study for _, study in ids],
-            "view": [view if side.casefold() == "frontal" else side for side, view in sides],
+            "view": [side if side.casefold() == "lateral" else view for side, view in sides],
             **{name: sheet[own] for name, own in {**_COPIED, "split": "split"}.items() if own in sheet},
         }
         folder, suffix = self._images(table.parent, paths)

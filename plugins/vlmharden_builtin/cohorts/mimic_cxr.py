@@ -59,8 +59,8 @@ class MimicCxr(CohortFormat):
         table = find(tables, *_METADATA) if tables else find(root, *_RECORDS)
         assert table is not None
         sheet = read_sheet(table, Wanted.named("dicom_id", "subject_id", "study_id", others=["ViewPosition"]))
-        patients = [_id(cell, "p") for cell in sheet["subject_id"]]
-        studies = [_id(cell, "s") for cell in sheet["study_id"]]
+        patients = sheet.ids("subject_id")
+        studies = sheet.ids("study_id")
         folders = [f"files/p{p[:2]}/p{p}/s{s}" for p, s in zip(patients, studies, strict=True)]
         images = [root / f"{f}/{name}{suffix}" for f, name in zip(folders, sheet["dicom_id"], strict=True)]
         texts, faults = _read_reports(self._reports(nearby), folders)
@@ -75,7 +75,7 @@ class MimicCxr(CohortFormat):
             )
         if tables and (found := _table(tables, self.options.labels)):
             labels = read_sheet(found, Wanted.named("study_id"))
-            places = positions((_id(cell, "s") for cell in labels["study_id"]), studies, found.name)
+            places = positions(labels.ids("study_id"), studies, found.name)
             columns |= joined_labels(labels, places)
             notes |= {"label_source": self.options.labels, "unlabelled_rows": places.count(None)}
         else:
@@ -130,10 +130,6 @@ def _images(path: Path) -> tuple[Path, str]:
 
 def _table(folder: Path, kind: str) -> Path | None:
     return find(folder, f"mimic-cxr-*-{kind}.csv", f"mimic-cxr-*-{kind}.csv.gz")
-
-
-def _id(cell: str, prefix: str) -> str:
-    return cell.removeprefix(prefix).removesuffix(".0")
 
 
 def _read_reports(source: Path, folders: Sequence[str]) -> tuple[list[str], dict[int, str]]:

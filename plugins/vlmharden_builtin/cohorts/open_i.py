@@ -126,15 +126,20 @@ def _kaggle_studies(table: Path) -> Iterator[_Study]:
         raise InputError(f"{listing.name}, which lists the images, is missing. Put it beside {table.name}.")
     projections = read_sheet(listing, Wanted.named("uid", "filename", "projection"))
     images: dict[str, list[_Image]] = {}
-    cells = (projections[name] for name in ("uid", "filename", "projection"))
+    cells = (projections.ids("uid"), projections["filename"], projections["projection"])
     for number, uid, file, view in zip(projections.numbers, *cells, strict=True):
         images.setdefault(uid, []).append(_Image(file, view, listing.name, number))
     reports = read_sheet(table, Wanted.named("uid", "MeSH", "findings", "impression"))
-    for uid, mesh, *texts in zip(*(reports[name] for name in ("uid", "MeSH", *_SECTIONS)), strict=True):
+    for uid, mesh, *texts in zip(
+        reports.ids("uid"), *(reports[name] for name in ("MeSH", *_SECTIONS)), strict=True
+    ):
         sections = dict(zip(_SECTIONS, map(_section, texts), strict=True))
         yield _Study(f"CXR{uid}", sections, mesh.split(";"), images.pop(uid, []))
-    for uid, unreported in images.items():
-        yield _Study(f"CXR{uid}", dict.fromkeys(_SECTIONS, ""), (), unreported)
+    if images:
+        number = min(unmatched[0].number for unmatched in images.values())
+        raise InputError(
+            f"Row {number} of {listing.name}: its uid is not in {table.name}. Download both again."
+        )
 
 
 def _xml_studies(source: Path) -> Iterator[_Study]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vlmharden import COLUMN_NAMES, CohortFormat, InputError, RawCohort, column_key
 from vlmharden_builtin.cohorts.mapping import ColumnMap, MappingOptions
-from vlmharden_builtin.cohorts.sheets import Sheet, read_sheet, table_kind
+from vlmharden_builtin.cohorts.sheets import NoHeader, Sheet, read_sheet, table_kind
 
 _STANDARD = set(map(column_key, COLUMN_NAMES))
 
@@ -28,15 +28,23 @@ class Table(CohortFormat):
         return bool(_tables_in(path) if path.is_dir() else table_kind(path))
 
     def read(self, path: Path) -> RawCohort:
-        if path.is_dir():
-            tables = _tables_in(path)
-            if len(tables) > 1:
-                names = ", ".join(table.name for table in tables[:10])
+        options, mapping = self.options, ColumnMap(self.name, self.options.columns)
+        sheets: dict[Path, Sheet] = {}
+        others: list[str] = []
+        for table in _tables_in(path) if path.is_dir() else [path]:
+            try:
+                sheets[table] = read_sheet(
+                    table, mapping.wanted, encoding=options.encoding, sheet=options.sheet
+                )
+            except NoHeader as error:
+                others.append(str(error))
+            if len(sheets) > 1:
+                names = ", ".join(found.name for found in sheets)
                 raise InputError(f"{path} holds several tables ({names}). Give the one to use as the cohort.")
-            path = tables[0]
-        mapping = ColumnMap(self.name, self.options.columns)
-        sheet = read_sheet(path, mapping.wanted, encoding=self.options.encoding, sheet=self.options.sheet)
-        return cohort_of(sheet, mapping, (self.options.images or path.parent).expanduser())
+        if not sheets:
+            raise InputError("\n".join(others[:5]))
+        table, sheet = sheets.popitem()
+        return cohort_of(sheet, mapping, (options.images or table.parent).expanduser())
 
 
 def cohort_of(sheet: Sheet, mapping: ColumnMap, folder: Path, supplied: Sequence[str] = ()) -> RawCohort:

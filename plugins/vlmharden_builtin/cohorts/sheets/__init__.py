@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TextIO
 
 from vlmharden import InputError
-from vlmharden_builtin.cohorts.sheets.sheet import Sheet, Wanted
+from vlmharden_builtin.cohorts.sheets.sheet import NoHeader, Sheet, Wanted
 from vlmharden_builtin.cohorts.sheets.text import read_delimited, read_json_lines
 
-__all__ = ["Sheet", "Wanted", "read_sheet", "table_kind"]
+__all__ = ["NoHeader", "Sheet", "Wanted", "read_sheet", "table_kind"]
 
 _KINDS = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "delimited"),
@@ -28,7 +28,7 @@ def read_sheet(path: Path, wanted: Wanted, *, encoding: str = "utf-8-sig", sheet
     try:
         return _read(path, wanted, encoding, sheet)
     except InputError as error:
-        raise InputError(f"{path.name}: {error}") from None
+        raise type(error)(f"{path.name}: {error}") from None
 
 
 def _read(path: Path, wanted: Wanted, encoding: str, sheet: str | None) -> Sheet:

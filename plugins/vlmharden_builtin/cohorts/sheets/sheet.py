@@ -12,6 +12,10 @@ HEADER_WITHIN = 50
 NumberedRows = Iterator[tuple[int, list[str]]]
 
 
+class NoHeader(InputError):
+    """The file is some other table."""
+
+
 @dataclass(frozen=True)
 class Wanted:
     """What marks a table's header."""
@@ -55,9 +59,9 @@ class Wanted:
         missing = self.missing(header)
         message = f"The table has no column {' or '.join(repr(self.required[n][0]) for n in missing)}."
         if not self.section:
-            raise InputError(f"{message} Download it again.")
+            raise NoHeader(f"{message} Download it again.")
         sets = (f"--set '{self.section}.columns.{name}={meant.get(name, 'NAME')}'" for name in missing)
-        raise InputError(
+        raise NoHeader(
             f"{message} Rename its columns, or say which to use: {' '.join(sets)}. "
             f"A header must be within the first {HEADER_WITHIN} rows."
         )
@@ -75,6 +79,10 @@ class Sheet:
         """A column of a published table, trimmed. All blank if it is absent."""
         found = (cells for other, cells in self.columns.items() if column_key(other) == column_key(name))
         return [cell.strip() for cell in next(found, [""] * len(self.numbers))]
+
+    def ids(self, name: str) -> list[str]:
+        """A column of whole numbers, which pandas may have saved as 7.0."""
+        return [cell.removesuffix(".0") for cell in self[name]]
 
     def __contains__(self, name: str) -> bool:
         return column_key(name) in map(column_key, self.columns)
