@@ -299,9 +299,17 @@ def write_biovil(folder, *, stem=4, bert=SMALL_BERT):
 
 
 def write_siglip2(folder, *, naflex=False, image_size=32, patch_size=16):
-    """With a tokenizer that, like Gemma's, keeps capitals. At 448 and 14 it is MedSigLIP's layout."""
+    """Gemma's tokenizer keeps capitals. At 448 and 14 it is MedSigLIP's layout."""
     (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-    _write_wordpieces(folder, 600, do_lower_case=False, model_input_names=["input_ids"])
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "\u2581", *string.printable]
+    tokenizer = (tf.Siglip2Tokenizer if naflex else tf.GemmaTokenizer)(
+        vocab={token: number for number, token in enumerate(tokens)},
+        merges=[],
+        add_eos_token=True,
+        padding_side="right",
+        model_input_names=["input_ids"],
+    )
+    tokenizer.save_pretrained(folder)
     tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
     text, vision = tower | {"vocab_size": 600}, tower | {"patch_size": patch_size}
     if naflex:

@@ -94,7 +94,15 @@ def load_checkpoint(folder: Path, families: Sequence[Family]) -> Checkpoint:
 
 
 def family_of(folder: Path, families: Sequence[Family]) -> Family:
-    matching = [family for family in families if family.recognises(folder)]
+    matching, refusals = [], []
+    for family in families:
+        try:
+            if family.recognises(folder):
+                matching.append(family)
+        except InputError as refusal:  # A plugin may know the variant that this family refuses.
+            refusals.append(refusal)
+    if refusals and not matching:
+        raise refusals[0]
     if len(matching) == 1:
         return matching[0]
     if matching:

@@ -10,15 +10,17 @@ from vlmharden.hub.files import sha256, weight_files
 ORIGIN = "vlmharden-source.json"
 
 
-class CompanionOrigin(BaseModel):
+class _Pinned(BaseModel):
     repo_id: str | None
+    """None for a local folder, like `commit`."""
     commit: str | None
+
+
+class CompanionOrigin(_Pinned):
     files: list[str]
 
 
-class Origin(BaseModel):
-    repo_id: str | None
-    commit: str | None
+class Origin(_Pinned):
     public: bool | None
     companions: list[CompanionOrigin]
     files: dict[str, str]

@@ -137,7 +137,7 @@ from safetensors.torch import load_file
 {stock.LOCAL_FOLDER}
 image_model = ImageModel("{encoder}", joint_feature_size={joint_size}).eval()
 image_model.load_state_dict(load_file(folder / "{self.image_file}.safetensors"))
-transform = create_chest_xray_transform_for_inference(resize={biovil_image.SHORT_SIDE}, center_crop_size={self.crop})
+transform = create_chest_xray_transform_for_inference({biovil_image.SHORT_SIDE}, center_crop_size={self.crop})
 text_model = CXRBertModel.from_pretrained(folder).eval()
 tokenizer = CXRBertTokenizer.from_pretrained(folder)
 # Read images with health_multimodal.image.data.io.load_image. Strip ".", "!" and "?" from the end of

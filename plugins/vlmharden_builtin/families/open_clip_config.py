@@ -26,11 +26,7 @@ class _Section(BaseModel):
         """Configs often spell out options that are switched off."""
         if not isinstance(given, dict):
             return given
-        return {
-            k: v
-            for k, v in given.items()
-            if v is not None and (k in cls.model_fields or v not in (False, {}))
-        }
+        return {k: v for k, v in given.items() if k in cls.model_fields or v not in (None, False, {})}
 
 
 class TimmShape(_Section):
@@ -49,14 +45,14 @@ class Vision(_Section):
     pool_type: Literal["tok"] = "tok"
     pos_embed_type: Literal["learnable"] = "learnable"
     timm_model_name: str | None = Field(None, pattern=r"^vit_(tiny|small|base|large)_patch\d+_\d+(\.\w+)?$")
-    timm_model_kwargs: TimmShape = TimmShape()
-    timm_pool: Literal["", "token", "avg"] = "avg"
+    timm_model_kwargs: TimmShape | None = None
+    timm_pool: Literal["", "token", "avg"] | None = "avg"
     timm_proj: Literal["linear"] = "linear"
     timm_proj_bias: bool = False
     # These have no effect on a trained model's embeddings.
     timm_model_pretrained: bool = False
     timm_drop: float = 0.0
-    timm_drop_path: float = 0.0
+    timm_drop_path: float | None = None
     patch_dropout: float = 0.0
     attn_pooler_queries: int = 256
     attn_pooler_heads: int = 8
@@ -99,6 +95,11 @@ class Preprocess(_Section):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.26862954, 0.26130258, 0.27577711)
     interpolation: Literal["bicubic", "bilinear", "random"] = "bicubic"
     resize_mode: Literal["shortest", "squash"] = "shortest"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_default(cls, given: Any) -> Any:
+        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
 
 
 class Config(_Section):

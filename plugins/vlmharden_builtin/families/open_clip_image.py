@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vlmharden import Head, Weights
 from vlmharden_builtin.families import pixels, stock
 from vlmharden_builtin.families.clip import PooledImages
-from vlmharden_builtin.families.open_clip_config import Config, Model, unsupported
+from vlmharden_builtin.families.open_clip_config import Config, Model, TimmShape, unsupported
 from vlmharden_builtin.families.renaming import Names, Part, build, filled
 
 BLOCKS = [
@@ -88,7 +88,7 @@ def _own_vit(model: Model, weights: Weights) -> Part:
 
 
 def _timm_vit(model: Model, weights: Weights) -> Part:
-    vision, given = model.vision_cfg, model.vision_cfg.timm_model_kwargs
+    vision, given = model.vision_cfg, model.vision_cfg.timm_model_kwargs or TimmShape()
     size, patch, image_size = re.findall(r"vit_(\w+)_patch(\d+)_(\d+)", vision.timm_model_name or "")[0]
     if int(image_size) != vision.image_size:
         raise unsupported("model_cfg.vision_cfg.image_size", f"the timm model takes {image_size}")

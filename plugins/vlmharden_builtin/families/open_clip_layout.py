@@ -149,8 +149,8 @@ class OpenClipFamily(Family):
         tokenizer = stock.load_tokenizer(chosen, table_size, "CLIPTokenizer")
         if len(tokenizer) != _CLIP_TOKENS:
             raise InputError(
-                f"{CONFIG} calls for CLIP's vocabulary of {_CLIP_TOKENS} tokens, but the tokenizer files have "
-                f"{len(tokenizer)}. Remove them, or name their tokenizer in text_cfg.hf_tokenizer_name."
+                f"{CONFIG} calls for CLIP's vocabulary of {_CLIP_TOKENS} tokens, but the tokenizer has "
+                f"{len(tokenizer)}. Remove its files, or name their tokenizer in text_cfg.hf_tokenizer_name."
             )
         return tokenizer
 
