@@ -203,6 +203,12 @@ def test_hub_datasets(read, tmp_path, parquet):
     assert cohort.places.name(4).startswith("Row 1 of data/train-00000" if parquet else "Row 1 of train/")
 
 
+def test_a_hub_split_of_another_name_is_not_passed_over(read, tmp_path):
+    shutil.move(trees.write_hub_dataset(tmp_path) / "test", tmp_path / "holdout")
+    with pytest.raises(InputError, match=r"holdout/metadata\.jsonl is not named train"):
+        read(tmp_path)
+
+
 def test_a_hub_dataset_with_only_train_has_no_split_and_needs_a_patient_column(read, tmp_path):
     shutil.rmtree(trees.write_hub_dataset(tmp_path) / "test")
     assert read(tmp_path).split is None

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from vlmharden import CohortFormat, ImageSource, InputError, RawCohort
 from vlmharden_builtin.cohorts.mapping import ColumnMap, MappingOptions
-from vlmharden_builtin.cohorts.sheets import read_sheet, table_kind
+from vlmharden_builtin.cohorts.sheets import read_sheet
 from vlmharden_builtin.cohorts.sheets.sheet import check_length
-from vlmharden_builtin.cohorts.table import cohort_of
+from vlmharden_builtin.cohorts.table import cohort_of, tables_in
 
 _SPLIT = r"(train(?:ing)?|valid(?:ation)?|val|test(?:ing)?)"
 _SPLIT_IN_PATH = re.compile(rf"(?:^|[/_.-]){_SPLIT}[/_.\d-]", re.IGNORECASE)
@@ -57,15 +57,14 @@ class HubDataset(CohortFormat):
 
 def _tables(root: Path) -> list[Path]:
     roots = [folder for folder in (root, root / "data") if folder.is_dir()]
-    splits = [
-        found for folder in roots for found in folder.iterdir() if re.fullmatch(_SPLIT, found.name, re.I)
-    ]
-    folders = [*roots, *filter(Path.is_dir, splits)]
+    below = [found for folder in roots for found in folder.glob("[!.]*/") if found not in roots]
+    # Beside the usual splits, one of another name is an error to report and not a folder to pass over.
+    folders = roots + below if any(re.fullmatch(_SPLIT, found.name, re.I) for found in below) else roots
     metadata = [folder / name for folder in folders for name in _METADATA if (folder / name).is_file()]
     if len({table.parent for table in metadata}) < len(metadata):
         raise InputError(f"A folder of {root} holds two metadata files. Keep one, or give one as the cohort.")
-    # A lone metadata.csv among other tables says too little about which of them is the cohort.
-    if metadata == [root / "metadata.csv"] and sum(bool(table_kind(p)) for p in root.glob("*.csv")) > 1:
+    # A lone metadata file among other tables says too little about which of them is the cohort.
+    if [table.parent for table in metadata] == [root] and len(tables_in(root)) > 1:
         return []
     shards = [
         shard

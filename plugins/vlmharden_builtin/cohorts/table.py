@@ -25,13 +25,13 @@ class Table(CohortFormat):
     options: TableOptions
 
     def recognises(self, path: Path) -> bool:
-        return bool(_tables_in(path) if path.is_dir() else table_kind(path))
+        return bool(tables_in(path) if path.is_dir() else table_kind(path))
 
     def read(self, path: Path) -> RawCohort:
         options, mapping = self.options, ColumnMap(self.name, self.options.columns)
         sheets: dict[Path, Sheet] = {}
         others: list[str] = []
-        for table in _tables_in(path) if path.is_dir() else [path]:
+        for table in tables_in(path) if path.is_dir() else [path]:
             try:
                 sheets[table] = read_sheet(
                     table, mapping.wanted, encoding=options.encoding, sheet=options.sheet
@@ -60,7 +60,7 @@ def cohort_of(sheet: Sheet, mapping: ColumnMap, folder: Path, supplied: Sequence
     return RawCohort(columns, images, sheet.numbers, {"columns": ", ".join(renamed)} if renamed else {})
 
 
-def _tables_in(folder: Path) -> list[Path]:
+def tables_in(folder: Path) -> list[Path]:
     """Notes, settings, hidden files and Excel's lock files are not candidates."""
     return sorted(
         path
