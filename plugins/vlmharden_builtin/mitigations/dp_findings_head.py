@@ -20,8 +20,8 @@ from vlmharden import (
     train_privately,
     unit,
 )
-from vlmharden_builtin.mitigations.findings import Contrasts, findings_head
-from vlmharden_builtin.mitigations.low_rank import row_basis
+from vlmharden_builtin.mitigations.findings import Contrasts, constant_direction, findings_head
+from vlmharden_builtin.mitigations.low_rank import WIDE, row_basis
 from vlmharden_builtin.mitigations.sentences import public_sentences
 
 
@@ -31,7 +31,7 @@ class DpFindingsHeadOptions(DpOptions):
     blur: float | None = Field(None, ge=0)
     """The length of a random vector added to each direction that the head reads, as a share of its own.
 
-    It costs text AUROC and lowers linkage. By default 1 for 256 or more text features, and 0 below, where
+    It costs text AUROC and lowers linkage. By default 1.5 for 256 or more text features, and 0 below, where
     a random direction holds too much of the report.
     """
 
@@ -72,9 +72,9 @@ class DpFindingsHead(Mitigation):
     def apply(self, context: MitigationContext) -> Mitigated:
         contrasts, old = Contrasts.of(context.outline), context.checkpoint.text.head
         features = context.text_features(contrasts.prompts).cpu()
-        embeddings = old(features)
+        prompts, embeddings = old.before(features).double(), old(features)
         directions = contrasts.directions(embeddings)
-        reads = self._blurred(directions @ old.projection.weight.double(), old.before(features), context)
+        reads = self._blurred(directions @ old.projection.weight.double(), prompts, context)
 
         mechanisms = []
         if labelled := [
@@ -84,23 +84,27 @@ class DpFindingsHead(Mitigation):
             names = [contrasts.findings[i] for i in labelled]
             directions[labelled] = self._tuned(context, directions[labelled], names, mechanisms[0])
 
+        constant = None
+        if old.projection.bias is None:
+            sentences = context.text_features(public_sentences(context.outline, 256)).cpu()
+            constant = constant_direction(prompts, old.before(sentences).double())
         head = findings_head(
             old,
             contrasts,
-            features=context.text_features,
-            sentences=public_sentences(context.outline, 256),
+            prompts=prompts,
             reads=reads,
             directions=directions,
             like=embeddings,
+            constant=constant,
         )
         return Mitigated(context.checkpoint.with_heads(text=head), mechanisms)
 
     def _blurred(self, reads: Tensor, prompts: Tensor, context: MitigationContext) -> Tensor:
         """The random vectors are blind to the prompts, so zero-shot scores stay. They are no secret."""
-        blur = float(reads.shape[1] >= 256) if self.options.blur is None else self.options.blur
+        blur = 1.5 * (reads.shape[1] >= WIDE) if self.options.blur is None else self.options.blur
         generator = torch.Generator().manual_seed(context.outline.settings.run.seed)
         noise = torch.randn(reads.shape, generator=generator, dtype=reads.dtype)
-        span = row_basis(prompts.double())
+        span = row_basis(prompts)
         noise = normalize(noise - noise @ span.T @ span, eps=1e-3)
         return torch.addcmul(reads, noise, reads.norm(dim=1, keepdim=True), value=blur)
 

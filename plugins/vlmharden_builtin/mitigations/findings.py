@@ -1,6 +1,5 @@
 """A text head that keeps the declared findings' directions and nothing else."""
 
-from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Self
@@ -69,49 +68,47 @@ def findings_head(
     head: Head,
     contrasts: Contrasts,
     *,
-    features: Callable[[Sequence[str]], Tensor],
-    sentences: Sequence[str],
+    prompts: Tensor,
     reads: Tensor,
     directions: Tensor,
     like: Tensor,
+    constant: Tensor | None = None,
 ) -> Head:
     """A copy of `head` whose projection sees only `reads`, and whose contrasts point along `directions`.
 
-    `features` runs the head's backbone, `sentences` are public and of the kind that it will meet, and `like`
-    holds the prompts' former embeddings, whose size and common part are kept.
+    `prompts` are the prompts' inputs to the projection, and `like` their former embeddings. `constant` is a
+    direction along which every text measures about 1, and stands in for a missing bias.
     """
     head = deepcopy(head).cpu()
-    prompts = head.before(features(contrasts.prompts).cpu()).double()
-    scores = prompts @ reads.T
     # In these coordinates, contrast j is one step along axis j.
-    coordinates = scores @ torch.linalg.pinv(contrasts.matrix @ scores, rtol=1e-6)
-    size = like.double().norm(dim=1).mean().cpu()
-    targets = _level(coordinates @ directions, contrasts, directions, normalize(like.cpu().double()).mean(0))
+    steps = torch.linalg.pinv(contrasts.matrix @ prompts @ reads.T, rtol=1e-6).T @ reads
+    offset = _levelling(prompts @ steps.T @ directions, contrasts, directions)
     if head.projection.bias is None:
-        others = head.before(features(sentences).cpu()).double()
-        reads = torch.cat(
-            [reads, _constant_direction(torch.cat([prompts] * _PROMPT_WEIGHT + [others]))[None]]
-        )
-    set_low_rank(head.projection, reads, prompts, targets * size)
+        if constant is not None:
+            # Folded into the other directions: alone, an attacker would amplify its variation.
+            reads = steps = steps + offset.outer(constant)
+        targets = prompts @ steps.T @ directions
+    else:
+        common, span = normalize(like.double()).mean(0), row_basis(directions)
+        targets = (prompts @ steps.T + offset) @ directions + common - common @ span.T @ span
+    set_low_rank(head.projection, reads, prompts, targets * like.norm(dim=1).mean())
     return head
 
 
-def _level(points: Tensor, contrasts: Contrasts, directions: Tensor, common: Tensor) -> Tensor:
-    """Shifts the prompts so that both ends of each contrast are equally long.
+def constant_direction(prompts: Tensor, others: Tensor) -> Tensor:
+    """A ridge regression of 1 on texts' features, in which the prompts count most."""
+    features = torch.cat([prompts * _PROMPT_WEIGHT, others])
+    ones = torch.cat([torch.full_like(prompts[:, 0], _PROMPT_WEIGHT), torch.ones_like(others[:, 0])])
+    ridge = 0.1 * others.var(0).mean() * len(others) * torch.eye(features.shape[1])
+    direction: Tensor = torch.linalg.solve(features.T @ features + ridge, features.T @ ones)
+    return direction
 
-    Normalising them then leaves their difference along its direction, so zero-shot rankings are kept.
+
+def _levelling(points: Tensor, contrasts: Contrasts, directions: Tensor) -> Tensor:
+    """The shift, in steps along `directions`, that makes both ends of each contrast equally long.
+
+    Normalising the prompts then leaves their difference along its direction, so zero-shot rankings are kept.
     """
     middles = contrasts.matrix.abs() @ points / 2
-    shift = torch.linalg.pinv(directions, rtol=1e-6) @ (middles * directions).sum(1)
-    span = row_basis(directions)
-    levelled: Tensor = points - shift + common - common @ span.T @ span
-    return levelled
-
-
-def _constant_direction(features: Tensor) -> Tensor:
-    """The direction along which texts differ least for their size. It stands in for a missing bias."""
-    mean = features.mean(0)
-    covariance = (features - mean).T @ (features - mean)
-    ridge = covariance.trace() / len(mean) * 0.01
-    direction: Tensor = torch.linalg.solve(covariance + ridge * torch.eye(len(mean)), mean)
-    return direction
+    shift: Tensor = -torch.linalg.pinv(directions @ directions.T, rtol=1e-9) @ (middles * directions).sum(1)
+    return shift

@@ -10,6 +10,8 @@ from vlmharden_builtin.mitigations.findings import Contrasts, findings_head
 from vlmharden_builtin.mitigations.sentences import public_sentences
 from vlmharden_builtin.mitigations.student import Lesson, teach, token_table
 
+_MARKED = 0.3
+
 
 class FindingsTowerOptions(Options):
     width: int = Field(64, ge=16, multiple_of=16)
@@ -38,40 +40,41 @@ class FindingsTower(Mitigation):
         embeddings = old.head(context.text_features(contrasts.prompts).cpu())
         directions = contrasts.directions(embeddings)
 
-        related, _ = context.outline.settings.prompts.of(self._related_words(context, contrasts))
-        sentences = list(
-            dict.fromkeys([*contrasts.prompts, *public_sentences(context.outline, 256), *related])
-        )
-        scores = (
-            normalize(old.head(context.text_features(sentences).cpu())).double() @ normalize(directions).T
-        )
-        tokens = [each.ids for each in old.tokenize(sentences)]
+        lesson = self._lesson(context, contrasts, directions)
 
-        with (
-            torch.random.fork_rng(devices=[]),
-            context.progress.bar("Training a text tower", options.steps) as advance,
-        ):
+        bar = context.progress.bar("Training a text tower", options.steps)
+        with torch.random.fork_rng(devices=[]), bar as advance:
             torch.default_generator.manual_seed(context.outline.settings.run.seed)
-            width = max(options.width, 16 * (len(directions) // 8 + 1))
+            width = max(options.width, 16 * (len(directions) // 4 + 1))
             blank = checkpoint.family.blank_text(checkpoint, width=width, layers=options.layers)
-            longest = len(old.tokenize(["a " * 4096])[0].ids)
-            lesson = Lesson(tokens, scores.float(), len(contrasts.prompts), _frame(context), longest)
-            reads = teach(blank, lesson, options.steps, advance)
+            reads = teach(blank, lesson, options.steps, advance).double()
 
         # The head is fitted to the tower as it will be stored, rounding included.
         installed = blank.install()
+        new = installed.text
+        prompts = new.head.before(new.backbone(lesson.tokens[: len(contrasts.prompts)])).double()
         head = findings_head(
-            installed.text.head,
-            contrasts,
-            features=lambda texts: installed.text.backbone(
-                [each.ids for each in installed.text.tokenize(texts)]
-            ),
-            sentences=sentences,
-            reads=reads.double(),
-            directions=directions,
-            like=embeddings,
+            new.head, contrasts, prompts=prompts, reads=reads, directions=directions, like=embeddings
         )
         return Mitigated(installed.with_heads(text=head))
+
+    def _lesson(self, context: MitigationContext, contrasts: Contrasts, directions: Tensor) -> Lesson:
+        """The old tower scores public sentences, from -1 for a negative prompt to 1 for a positive one."""
+        old, count = context.checkpoint.text, len(contrasts.prompts)
+        sentences = list(dict.fromkeys([*contrasts.prompts, *public_sentences(context.outline, 256)]))
+        words = list(dict.fromkeys(self._related_words(context, contrasts)))
+        features = context.text_features([*sentences, *context.outline.settings.prompts.of(words)[0]])
+        axes = 2 * directions / directions.square().sum(1, keepdim=True)
+        scores = normalize(old.head(features.cpu())) @ axes.float().T
+
+        # Faint scores say little of the findings and much of the wording, so they are dropped.
+        usual = scores.median(0).values.clamp(max=0.5)
+        marked = scores > usual + _MARKED * (1 - usual)
+        kept = [i for i in range(len(scores)) if i < len(sentences) or marked[i].any()]
+        tokens = [each.ids for each in old.tokenize([*sentences, *words])]
+        longest = len(old.tokenize(["a " * 4096])[0].ids)
+        mentions = torch.where(marked, scores, usual)[kept]
+        return Lesson([tokens[i] for i in kept], mentions, scores[:count], _frame(context), longest)
 
     def _related_words(self, context: MitigationContext, contrasts: Contrasts) -> list[str]:
         """Whole words whose tokens lie nearest to those of the findings' names."""
@@ -85,7 +88,7 @@ class FindingsTower(Mitigation):
             own = normalize(table[tokens.ids[before : len(tokens.ids) - after]] - table[words].mean(0))
             closeness: Tensor = (vectors @ own.T).amax(1)
             nearest = closeness.topk(min(self.options.related_words, len(words))).indices
-            found += [vocabulary[words[i]] for i in nearest]
+            found += [vocabulary[words[i]].lower() for i in nearest]
         return found
 
 

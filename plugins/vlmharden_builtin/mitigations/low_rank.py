@@ -10,6 +10,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+WIDE = 256
+"""From this many features on, a few random directions hold little of a report, and act as noise."""
 _LARGEST = 256
 _SMALLEST_EXPONENT = -24
 """Float16's finest step."""
@@ -20,12 +22,7 @@ def set_low_rank(layer: nn.Linear, reads: Tensor, anchors: Tensor, targets: Tens
 
     All three hold one vector per row, in float64.
     """
-    basis = row_basis(reads)
-    # The product's range is shared between the factors; errors on the reading side matter less.
-    deviation = math.sqrt(_LARGEST / (11 * math.sqrt(len(basis))))
-    right = (basis * deviation * math.sqrt(basis.shape[1])).round()
-    right = right.clamp(-_LARGEST // 8, _LARGEST // 8)
-
+    right = _integer_rows(reads)
     seen = anchors @ right.T
     if layer.bias is None:
         left = torch.linalg.pinv(seen, rtol=1e-9) @ targets
@@ -43,6 +40,18 @@ def row_basis(vectors: Tensor) -> Tensor:
     _, singular, basis = torch.linalg.svd(nn.functional.normalize(vectors), full_matrices=False)
     spanning: Tensor = basis[singular > 1e-5 * singular[0]]
     return spanning
+
+
+def _integer_rows(reads: Tensor) -> Tensor:
+    """Small integers with nearly the same span."""
+    if torch.equal(reads, reads.sign()):
+        return reads
+    basis, width = row_basis(reads), reads.shape[1]
+    # The two factors share the product's range. Rounding errors on this side are random directions, which
+    # a wide head can spare its precision for, but which hand much of the report to a narrow one.
+    budget = _LARGEST / (5 * math.sqrt(len(basis)))
+    deviation = math.sqrt(budget) * (0.5 if width >= WIDE else 1.8)
+    return (basis * deviation * math.sqrt(width)).round().clamp(-_LARGEST // 4, _LARGEST // 4)
 
 
 def _integer_product(left: Tensor, right: Tensor) -> Tensor:

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from vlmharden import BlankText
 
 _BATCH = 48
+_RATE = 4e-3
 _LONGEST = 96
-_UNKNOWN_SHARE = 0.7
 
 
 @dataclass(frozen=True, eq=False)
 class Lesson:
     tokens: list[list[int]]
-    scores: Tensor
-    """Sentences x findings."""
-    n_prompts: int
-    """The first sentences are the prompts, which are shown more often."""
+    mentions: Tensor
+    """Sentences x findings: the scores that a sentence gives a text that contains it."""
+    prompts: Tensor
+    """The first sentences are the prompts. These are their scores when they stand alone."""
     frame: tuple[int, int]
     """How many special tokens come before and after a text."""
     longest: int
@@ -37,56 +37,49 @@ def teach(blank: BlankText, lesson: Lesson, steps: int, advance: Callable[[int],
     table = token_table(blank.backbone)
     known = sorted({token for sentence in lesson.tokens for token in sentence})
     unknown = max(set(range(table.num_embeddings)) - set(known), default=None)
-    centre = lesson.scores.median(0).values
-    scores = (lesson.scores - centre) / (lesson.scores - centre).abs().amax(0).clamp(min=1e-9) * 3
-    readout = nn.Linear(blank.head.projection.in_features, scores.shape[1])
+    # Each score is the difference of two features, which a head reads exactly in any format.
+    count, width = lesson.prompts.shape[1], blank.head.projection.in_features
+    reads = torch.eye(width)[:count] - torch.eye(width)[count : 2 * count]
     generator = random.Random(int(torch.randint(2**31, ())))
 
     with _only_known_tokens(table, known), torch.enable_grad():
-        trained = nn.ModuleList([blank.backbone, blank.head.before, readout]).eval().requires_grad_()
-        optimizer = torch.optim.AdamW(trained.parameters(), lr=0.2 / readout.in_features, fused=True)
+        trained = nn.ModuleList([blank.backbone, blank.head.before]).eval().requires_grad_()
+        optimizer = torch.optim.AdamW(trained.parameters(), lr=_RATE, fused=True)
         warm_then_cool = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda i: min(i / 30 + 0.1, 1 - i / steps)
         )
         for _ in range(steps):
-            batch, targets = zip(
-                *(_example(lesson, scores, unknown, generator) for _ in range(_BATCH)), strict=True
-            )
-            predicted = readout(blank.head.before(blank.backbone(list(batch))))
+            batch, targets = zip(*(_example(lesson, unknown, generator) for _ in range(_BATCH)), strict=True)
+            predicted = blank.head.before(blank.backbone(list(batch))) @ reads.T
             optimizer.zero_grad()
             nn.functional.mse_loss(predicted, torch.stack(targets)).backward()
             nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
             optimizer.step()
             warm_then_cool.step()
             advance(1)
-    return readout.weight.detach()
+    return reads
 
 
-def _example(
-    lesson: Lesson, scores: Tensor, unknown: int | None, generator: random.Random
-) -> tuple[list[int], Tensor]:
-    """A prompt as it is, or a few sentences among unknown words, each finding at its most marked score."""
-    if generator.random() < 0.2:
-        prompt = generator.randrange(lesson.n_prompts)
-        return lesson.tokens[prompt], scores[prompt]
-    before, after = lesson.frame
+def _example(lesson: Lesson, unknown: int | None, generator: random.Random) -> tuple[list[int], Tensor]:
+    """A prompt as it is, or a few sentences among unknown words, with each finding's highest score."""
+    n_prompts, (before, after) = len(lesson.prompts), lesson.frame
+    if generator.random() < 0.15:
+        prompt = generator.randrange(n_prompts)
+        return lesson.tokens[prompt], lesson.prompts[prompt]
     room = min(lesson.longest, _LONGEST) - before - after
     chosen: list[int] = []
     body: list[int] = []
-    for _ in range(generator.randint(1, 3)):
-        sentence = generator.randrange(lesson.n_prompts if generator.random() < 0.3 else len(scores))
+    for _ in range(generator.randint(1, 4)):
+        sentence = generator.randrange(n_prompts if generator.random() < 0.2 else len(lesson.tokens))
         words = lesson.tokens[sentence][before : len(lesson.tokens[sentence]) - after]
         if not chosen or len(body) + len(words) <= room:
             chosen.append(sentence)
             body += words
-    if unknown is not None and generator.random() < _UNKNOWN_SHARE:
-        for _ in range(int(generator.random() ** 2 * max(room - len(body), 0))):
+    if unknown is not None:
+        for _ in range(min(1 + int(generator.random() ** 2 * room), room - len(body))):
             body.insert(generator.randint(0, len(body)), unknown)
     frame = lesson.tokens[chosen[0]]
-    together = scores[chosen]
-    return [*frame[:before], *body, *frame[len(frame) - after :]], together.gather(
-        0, together.abs().argmax(0)[None]
-    )[0]
+    return [*frame[:before], *body, *frame[len(frame) - after :]], lesson.mentions[chosen].amax(0)
 
 
 @contextmanager
