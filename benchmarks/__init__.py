@@ -1,0 +1,1 @@
+"""Each stage timed beside its strongest alternative. Run `python -m benchmarks --help`."""
