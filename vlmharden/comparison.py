@@ -14,6 +14,7 @@ from vlmharden.stages.hardening import check_mitigations
 from vlmharden.stages.inputs import read_inputs
 from vlmharden.stages.output import MODEL, staged
 from vlmharden.stages.session import Choices, PathLike, Session
+from vlmharden.stages.settling import settle_images
 from vlmharden.stages.trials import Trials
 
 
@@ -56,7 +57,9 @@ def compare(
         check_mitigations(session.trying(candidate.mitigations, candidate.settings), inputs)
 
     with staged(Path(out), FILES, Comparison.read) as folder:
-        trials = Trials(session, inputs, fetch_model(str(model), revision))
+        source = fetch_model(str(model), revision)
+        inputs = settle_images(session, inputs, source.folder, need_training=True)
+        trials = Trials(session, inputs, source)
         entries = []
         for candidate in candidates:
             attempt = session.trying(candidate.mitigations, candidate.settings)
