@@ -36,6 +36,10 @@ from .hookspecs import Register as Register
 from .hookspecs import hookimpl as hookimpl
 from .hub.companions import Companion as Companion
 from .hub.pull import fetch_model as fetch_model
+from .hub.push import Pushed as Pushed
+from .hub.push import push as push
+from .hub.verify import Verification as Verification
+from .hub.verify import verify as verify
 from .linkage.metrics import paper_metrics as paper_metrics
 from .linkage.metrics import patient_recall as patient_recall
 from .linkage.metrics import recall as recall
@@ -56,7 +60,6 @@ from .measure.measurement import Measurement as Measurement
 from .measure.pairs import Pairs as Pairs
 from .measure.pairs import Side as Side
 from .pipeline import audit as audit
-from .pipeline import push as push
 from .pipeline import release as release
 from .plugin import Options as Options
 from .privacy.accounting import DpOptions as DpOptions

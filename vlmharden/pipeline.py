@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Unpack
 
 from vlmharden.cohort.embeddings import load_embeddings
-from vlmharden.errors import HubError, InputError
+from vlmharden.errors import InputError
+from vlmharden.hub.access import Access, Gate, show_notices
 from vlmharden.hub.pull import fetch_model
-from vlmharden.hub.push import Pushed, check_target, push_release
 from vlmharden.report.schema import Report
 from vlmharden.stages.auditing import run_audits
 from vlmharden.stages.hardening import check_mitigations
 from vlmharden.stages.inputs import read_inputs, split_cohort
 from vlmharden.stages.output import MODEL, staged
+from vlmharden.stages.pushing import check_push, push_passed
 from vlmharden.stages.reporting import audit_report, with_model, write_report
 from vlmharden.stages.session import Choices, PathLike, Session
 from vlmharden.stages.settling import settle_images
@@ -27,17 +28,20 @@ def release(
     *,
     revision: str | None = None,
     push_to: str | None = None,
+    public: bool = False,
+    gated: Gate | None = None,
     **choices: Unpack[Choices],
 ) -> Report:
     """Audit `model`, harden it, audit what would ship, and write the release to `out`, whatever the verdict.
 
-    Only a release that passes is sent to `push_to`.
+    Only a release that passes is sent to `push_to`; `public` and `gated` are as for `push`.
     """
-    session = Session(**choices)
+    session, access = Session(**choices), Access.asked(public, gated)
+    check_push(session, model, push_to, access)
     inputs = read_inputs(session, Path(cohort), need_training=True)
     check_mitigations(session, inputs)
     if push_to is not None:
-        check_target(push_to, source_repo=None if Path(model).is_dir() else str(model))
+        show_notices(inputs.reading)
 
     with staged(Path(out)) as folder:
         source = fetch_model(str(model), revision)
@@ -47,14 +51,7 @@ def release(
         report = write_report(trials.run(session, outline, folder / MODEL), folder)
 
     if push_to is not None and report.verdict == "pass":
-        try:
-            session.progress.say(f"Pushed to {push(out, push_to).url}")
-        except HubError as error:
-            # Another release would draw new noise, and spend the privacy budget a second time.
-            raise HubError(
-                f"The release in {out} passed, but did not reach the Hub. Do not make it again; "
-                f"the command to repeat is `vlmharden push {out} {push_to}`. {error}"
-            ) from error
+        push_passed(session, Path(out), push_to, access)
     return report
 
 
@@ -77,12 +74,6 @@ def audit(
         else:
             raise InputError("Give either MODEL with --cohort, or --embeddings with no model and no cohort.")
         return report if folder is None else write_report(report, folder)
-
-
-def push(release: PathLike, repo_id: str) -> Pushed:
-    """Send a release that passed, given as its folder or its model folder, to a private repository."""
-    model = Path(release, MODEL)
-    return push_release(model if model.is_dir() else Path(release), repo_id)
 
 
 def _audit_model(session: Session, model: str, revision: str | None, cohort: Path) -> Report:

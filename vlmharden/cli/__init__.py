@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from vlmharden import __version__
-from vlmharden.cli import checking, comparing, pulling, releasing
+from vlmharden.cli import checking, comparing, publishing, pulling, releasing
 from vlmharden.cli.exits import EXIT_BAD_INPUT, EXIT_ERROR
 from vlmharden.errors import HubError, VlmhardenError
 
@@ -25,7 +25,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Measure and reduce how well a vision-language model links an image back to its report.
 
-    Exit codes: 0 done or passed, 1 unexpected error, 2 bad usage or input, 3 gate failed, 4 inconclusive.
+    Exit codes: 0 done or passed, 1 unexpected error, 2 bad usage or input, 3 gate or verification failed,
+    4 inconclusive.
     """
 
 
@@ -36,6 +37,7 @@ for _command in (
     releasing.release,
     releasing.audit,
     comparing.compare,
-    releasing.push,
+    publishing.push,
+    publishing.verify,
 ):
     main.add_command(_command)

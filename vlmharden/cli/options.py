@@ -54,8 +54,23 @@ def together(*decorators: Decorator) -> Decorator:
 out = click.option("--out", type=PATH, required=True, metavar="DIR", help="The folder for the results.")
 cohort = click.option("--cohort", type=PATH, required=True, help="The images and their reports.")
 revision = click.option("--revision", help="The branch, tag or commit of a Hub model.")
-push_to = click.option(
-    "--push-to", metavar="REPO", help="Send a release that passes to this private repository."
+access = together(
+    click.option(
+        "--public", is_flag=True, help="Hand out the weights. Needs a pass under the `weights` threat."
+    ),
+    click.option(
+        "--gated",
+        type=click.Choice(["manual", "auto"], case_sensitive=False),
+        is_flag=False,
+        flag_value="manual",
+        help="With --public: downloads need your approval (manual, the default) or only a request (auto).",
+    ),
+)
+push_to = together(
+    click.option(
+        "--push-to", metavar="REPO", help="Send a release that passes to this repository, private by default."
+    ),
+    access,
 )
 mitigations = click.option(
     "--mitigation",

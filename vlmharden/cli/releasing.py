@@ -1,4 +1,4 @@
-"""The commands that make, measure and send a release."""
+"""The commands that make a release and measure a model."""
 
 import sys
 from pathlib import Path
@@ -40,14 +40,6 @@ def audit(model: str | None, cohort: Path | None, out: Path, **choices: Any) -> 
     if (model is None, cohort is None) != (choices["embeddings"] is not None,) * 2:
         raise click.UsageError("Give either MODEL with --cohort, or --embeddings alone.")
     _finish(vlmharden.audit(model, cohort, out, **choices), out, None)
-
-
-@click.command()
-@click.argument("folder", type=options.PATH, metavar="DIR")
-@click.argument("repo")
-def push(folder: Path, repo: str) -> None:
-    """Send a release that passed to a private repository."""
-    click.echo(f"Pushed to {vlmharden.push(folder, repo).url}")
 
 
 def _finish(report: "vlmharden.Report", out: Path, push_to: str | None) -> NoReturn:

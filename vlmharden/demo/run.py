@@ -7,17 +7,28 @@ from vlmharden.demo import DEMO_PATIENTS
 from vlmharden.demo.cohort import write_cohort
 from vlmharden.demo.model import DEFAULT_STEPS, write_model
 from vlmharden.errors import InputError
+from vlmharden.hub.access import Access, Gate
 from vlmharden.pipeline import release
 from vlmharden.report.schema import Report
 from vlmharden.stages.output import REPORT, staged
+from vlmharden.stages.pushing import check_push
 from vlmharden.stages.session import Choices, PathLike, Session
 
 
-def run_demo(out: PathLike, *, push_to: str | None = None, **choices: Unpack[Choices]) -> Report:
+def run_demo(
+    out: PathLike,
+    *,
+    push_to: str | None = None,
+    public: bool = False,
+    gated: Gate | None = None,
+    **choices: Unpack[Choices],
+) -> Report:
     """Draw phantoms into `out/cohort`, train a small CLIP on others into `out/source`, and release it."""
     out = Path(out)
     choices["synthetic"] = True
-    progress = Session(**choices).progress
+    session = Session(**choices)
+    check_push(session, out / "source", push_to, Access.asked(public, gated))
+    progress = session.progress
     progress.say(
         "Everything in this demo is synthetic: drawn radiographs, templated reports and a toy model."
     )
@@ -33,4 +44,5 @@ def run_demo(out: PathLike, *, push_to: str | None = None, **choices: Unpack[Cho
             (folder / marker.relative_to(out)).write_text("Drawn by `vlmharden demo`. No patient is real.\n")
             with progress.bar("Training a small CLIP", DEFAULT_STEPS) as advance:
                 write_model(folder / "source", on_step=lambda: advance(1))
-    return release(out / "source", out / "cohort" / "pairs.csv", out, push_to=push_to, **choices)
+    table = out / "cohort" / "pairs.csv"
+    return release(out / "source", table, out, push_to=push_to, public=public, gated=gated, **choices)

@@ -1,5 +1,6 @@
 """The Hub client with a time-out, and its failures as vlmharden's errors."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,10 @@ from vlmharden.errors import HubError, InputError
 
 TIMEOUT_SECONDS = 120.0
 """The longest silence tolerated, not the longest transfer. The Hub may take a minute over a commit."""
+_TOKEN = re.compile(r"\bhf_(oauth_[\w.-]+|[A-Za-z0-9]{30,})")
+
+_tokens_used: set[str] = set()
+"""Other Hubs' tokens have other shapes. Asking the library for the token again could make a request."""
 
 # The client wraps a failed transfer in RuntimeError, and lets ValueError out when a reply is not JSON.
 _FAILURES = (httpx.HTTPError, OSError, RuntimeError, ValueError, XetDownloadError)
@@ -38,8 +43,24 @@ def is_repo_id(text: str) -> bool:
     return True
 
 
-def connect(token: str | None = None) -> HfApi:
+def refuse_token(name: str) -> None:
+    """A token pasted in place of a name would be echoed in messages, or become a repository's name."""
+    if _TOKEN.search(name):
+        raise InputError("That is a token, not a repository id. Put it in HF_TOKEN, and give OWNER/NAME.")
+
+
+def connect() -> HfApi:
     """A client for the configured endpoint. The library's shared session would otherwise wait for ever."""
+    token = get_token()
+    # The HTTP library would quote such a token in its error, escaped and so past `redact`.
+    if token and not re.fullmatch(r"[!-~]+", token):
+        raise InputError(
+            "Your Hub token holds a space or another character that no token has. "
+            "Copy it again into HF_TOKEN or `hf auth login`."
+        )
+    _tokens_used.update([token] if token else [])
+    for handler in logging.getLogger("huggingface_hub").handlers:
+        handler.addFilter(_redact_record)
     session = get_session()
     if session.timeout.read is None:
         hooks = session.event_hooks
@@ -61,17 +82,17 @@ def hub_errors(action: str) -> Iterator[None]:
         cause = _underlying(error)
         if isinstance(cause, HfHubHTTPError):
             status = cause.response.status_code
-            detail = _redact(f"HTTP {status}, {cause.server_message or cause.response.reason_phrase}")
+            detail = redact(f"HTTP {status}, {cause.server_message or cause.response.reason_phrase}")
             if status < HTTPStatus.INTERNAL_SERVER_ERROR and status not in _TRANSIENT:
                 raise InputError(
                     f"The Hub refused to {action} ({detail}). "
                     "Check the repository's name and the token's permissions (`hf auth whoami`)."
                 ) from None
         elif type(cause) is ValueError:  # Invalid card metadata, a full quota, or Xet needed but turned off.
-            raise InputError(f"The Hub refused to {action}: {_redact(str(cause))}.") from None
+            raise InputError(f"The Hub refused to {action}: {redact(str(cause)).rstrip('.')}.") from None
         else:
-            detail = _redact(f"{type(cause).__name__}: {cause}")
-        raise HubError(f"Could not {action} ({detail}). Run the same command again.") from None
+            detail = redact(f"{type(cause).__name__}: {cause}")
+        raise HubError(f"Could not {action} ({detail.rstrip('.')}). Run the same command again.") from None
 
 
 def _underlying(error: BaseException) -> BaseException:
@@ -79,8 +100,15 @@ def _underlying(error: BaseException) -> BaseException:
     return _underlying(error.__cause__) if isinstance(error, wrappers) and error.__cause__ else error
 
 
-def _redact(text: str) -> str:
-    if token := get_token():
+def redact(text: str) -> str:
+    """Without the token, and without the passwords and signatures of URLs."""
+    for token in _tokens_used:
         text = text.replace(token, "***")
-    without_signatures = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)
-    return " ".join(without_signatures.split()).rstrip(".")
+    text = re.sub(r"(https?://)[^\s/]*@", r"\1", _TOKEN.sub("***", text))
+    return " ".join(re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text).split())
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    """The client logs the signed URL of every upload that it retries, and the server's own warnings."""
+    record.msg, record.args = redact(record.getMessage()), ()
+    return True

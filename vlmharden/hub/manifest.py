@@ -1,73 +1,85 @@
-"""What a release's report says about its own files, and whether a folder agrees."""
+"""What a release's report says about its own files, and the seal that binds the report to its card.
 
+The report holds the digests of the weights, the card's text and the page; the card's last line holds the
+digest of the report. Nothing is rendered again to check them, so a release outlives the wording of its card.
+"""
+
+import hashlib
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
-from vlmharden.errors import InputError
-from vlmharden.hub.files import sha256
+from vlmharden.report.schema import Report
+from vlmharden.stages import output
 
 REPORT = "privacy-report.json"
 CARD = "README.md"
 
+_SEAL = b"\nSHA-256 of `privacy-report.json`: `%b`\n"
+_SEALED = re.compile(re.escape(_SEAL).replace(b"%b", b"([0-9a-f]{64})") + rb"\Z")
+
 
 class Manifest(BaseModel):
-    """The fields of `privacy-report.json` that publishing depends on."""
+    """The fields of `privacy-report.json` that publishing depends on. Later versions may add others."""
 
     verdict: str | None
+    verdicts: dict[str, str]
     source_repo: str | None = Field(validation_alias=AliasPath("source", "repo_id"))
+    reading: dict[str, dict[str, Any]]
     files: dict[str, str] = Field(min_length=1)
-    """SHA-256 by name, of every file but the card and the report."""
+    views: dict[str, str]
+
+    @classmethod
+    def parse(cls, report: bytes) -> Self | None:
+        try:
+            return cls.model_validate_json(report)
+        except ValidationError:
+            return None
+
+    def passed(self, *, public: bool) -> bool:
+        """Going public hands out the weights."""
+        return self.verdict == "pass" and (not public or self.verdicts.get("weights") == "pass")
 
 
-@dataclass(frozen=True)
-class Release:
-    """A model folder that passed the gate and has not changed since."""
-
-    folder: Path
-    source_repo: str | None
-    digests: dict[str, str]
-    """SHA-256 by name, of every file to send."""
-
-
-def read_release(folder: Path) -> Release:
-    """Raise `InputError` unless `folder` may be published. Needs no network."""
-    for name in (REPORT, CARD):
-        if not (folder / name).is_file():
-            raise InputError(f"{folder} has no {name}. Give the model folder that `vlmharden release` wrote.")
-    try:
-        manifest = Manifest.model_validate_json((folder / REPORT).read_bytes())
-        if manifest.verdict != "pass":
-            raise InputError(
-                f"The verdict on this release is '{manifest.verdict or 'none'}', and only a pass is pushed. "
-                "Its card says which limits were not met."
-            )
-        found = {path.name: sha256(path) if path.is_file() else "" for path in sorted(folder.iterdir())}
-    except ValidationError:
-        raise InputError(
-            f"{folder / REPORT} is damaged or not a release's report. Run `vlmharden release` again."
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
-
-    if changes := differences({CARD: found[CARD], REPORT: found[REPORT], **manifest.files}, found):
-        raise InputError(
-            f"{folder} is not what was audited: {', '.join(changes)}. "
-            "Undo that, or run `vlmharden release` again."
-        )
-    return Release(folder, manifest.source_repo, found)
+def write_sealed(report: Report, folder: Path, *, card: str, page: str) -> Report:
+    """Writes the card, the page and both copies of the report into a release folder."""
+    report = report.model_copy(
+        update={"views": {CARD: digest(card.encode()), output.PAGE: digest(page.encode())}}
+    )
+    record = report.model_dump_json(indent=1).encode()
+    (folder / output.MODEL / CARD).write_bytes(card.encode() + _SEAL % digest(record).encode())
+    (folder / output.MODEL / REPORT).write_bytes(record)
+    (folder / output.PAGE).write_bytes(page.encode())
+    (folder / output.REPORT).write_bytes(record)
+    return report
 
 
-def differences(expected: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
-    """One phrase for each file on which two sets of digests disagree."""
-    changes = []
+def unseal(card: bytes) -> tuple[bytes, str | None]:
+    """The card's text, and the digest of its report if the card still ends with one."""
+    match = _SEALED.search(card)
+    return (card[: match.start()], match[1].decode()) if match else (card, None)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def differences(expected: Mapping[str, str | None], found: Mapping[str, str]) -> dict[str, str]:
+    """By file, "changed", "added" or "removed". An expected digest of None asks only for the file."""
+    changes = {}
     for name in sorted({*expected, *found}):
         if name not in found:
-            changes.append(f"{name} is missing")
+            changes[name] = "removed"
         elif name not in expected:
-            changes.append(f"{name} was added")
-        elif found[name] != expected[name]:
-            changes.append(f"{name} was changed")
+            changes[name] = "added"
+        elif expected[name] not in (None, found[name]):
+            changes[name] = "changed"
     return changes
+
+
+def phrases(changes: Mapping[str, str]) -> list[str]:
+    """Anyone may have named the files, so control characters are shown escaped."""
+    return [f"{name if name.isprintable() else repr(name)} was {how}" for name, how in changes.items()]

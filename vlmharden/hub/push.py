@@ -1,67 +1,126 @@
-"""Sends a passed release to a private Hub repository, as one commit."""
+"""Sends a passed release to a Hub repository, as one commit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-from vlmharden.errors import HubError
-from vlmharden.hub.client import hub_errors
-from vlmharden.hub.manifest import Release, differences, read_release
+from vlmharden.errors import HubError, InputError
+from vlmharden.hub import client
+from vlmharden.hub.access import Access, Gate, check_verdict, show_notices
+from vlmharden.hub.manifest import differences, phrases
 from vlmharden.hub.remote import Remote
-from vlmharden.hub.target import checked_head, open_target
+from vlmharden.hub.target import check_name, checked_head, open_target
+from vlmharden.hub.verify import model_folder, verify_folder
 
 
 @dataclass(frozen=True)
 class Pushed:
     repo_id: str
-    commit: str
-    url: str
+    folder: Path
+    """The model folder."""
+    files: dict[str, str]
+    """SHA-256 by name."""
+    access: Access
+    commit: str | None = None
+    """None after a dry run, like `url`."""
+    url: str | None = None
     """The repository's page."""
 
 
-def check_target(repo_id: str, *, source_repo: str | None) -> None:
-    """Raise now what `push_release` would raise about the token or the repository. Creates nothing."""
-    with hub_errors(f"check {repo_id}"):
-        checked_head(open_target(repo_id), source_repo)
+def check_target(repo_id: str, access: Access, *, source_repo: str | None) -> None:
+    """Raise now what `push` would raise about the token or the repository. Creates nothing."""
+    check_name(repo_id, source_repo)
+    with client.hub_errors(f"check {repo_id}"):
+        checked_head(open_target(repo_id), source_repo, public=access.public)
 
 
-def push_release(model_folder: Path, repo_id: str) -> Pushed:
-    """Make the repository hold exactly `model_folder`. Safe to repeat after any failure."""
-    release = read_release(model_folder)
-    with hub_errors(f"push to {repo_id}"):
-        remote = open_target(repo_id)
-        commit = checked_head(remote, release.source_repo) or _create(remote, release)
-        # An earlier attempt may have landed although its reply was lost.
-        if remote.digests(commit) != release.digests:
-            commit = _commit(remote, release, parent=commit)
-        changes = differences(release.digests, remote.digests(commit))
-    if changes:
-        raise HubError(
-            f"Commit {commit[:7]} of {remote.repo_id} differs from what was sent: {', '.join(changes)}. "
-            "Do not use it. Push again, to a new repository."
+def push(
+    release: str | Path,
+    repo_id: str,
+    *,
+    public: bool = False,
+    gated: Gate | None = None,
+    dry_run: bool = False,
+) -> Pushed:
+    """Make the repository hold exactly a passed release, given as its folder or its model folder.
+
+    Safe to repeat after any failure. A dry run makes the checks that need no network, and no request.
+    """
+    access, folder = Access.asked(public, gated), Path(release).expanduser()
+    found = verify_folder(folder)
+    if found.changes or found.manifest is None:
+        raise InputError(
+            f"{folder} is not what was audited: {', '.join(phrases(found.changes))}. "
+            "Undo that, or run `vlmharden release` again."
         )
-    return Pushed(remote.repo_id, commit, f"{remote.api.endpoint}/{remote.repo_id}")
+    check_verdict(found.manifest, access)
+    check_name(repo_id, found.manifest.source_repo)
+    show_notices(found.manifest.reading)
+    plan = Pushed(repo_id, model_folder(folder), found.files, access)
+    if dry_run:
+        return plan
+    with client.hub_errors(f"push to {repo_id}"):
+        return _send(plan, open_target(repo_id), found.manifest.source_repo)
 
 
-def _create(remote: Remote, release: Release) -> str:
+def _send(plan: Pushed, remote: Remote, source_repo: str | None) -> Pushed:
+    """The gate comes before the weights and visibility last, so no failure exposes more than was asked."""
+    public, gated = plan.access.public, plan.access.gated
+    commit = checked_head(remote, source_repo, public=public) or _create(remote, source_repo, public=public)
+    if gated and _access(remote).gated != gated:
+        remote.api.update_repo_settings(remote.repo_id, gated=gated)
+        if _access(remote).gated != gated:
+            raise HubError(f"The Hub did not gate {remote.repo_id}, so no file was sent. Check its settings.")
+
+    # An earlier attempt may have landed although its reply was lost.
+    if remote.digests(commit) != plan.files:
+        commit = _commit(remote, plan, parent=commit)
+    if changes := differences(plan.files, remote.digests(commit)):
+        raise HubError(
+            f"Commit {commit[:7]} of {remote.repo_id} differs from what was sent: "
+            f"{', '.join(phrases(changes))}. Do not use it. Push again, to a new repository."
+        )
+
+    if public and not _access(remote).public:
+        checked_head(remote, source_repo, public=True)  # Someone may have added to it during the upload.
+        remote.api.update_repo_settings(remote.repo_id, private=False)
+    access = _access(remote)
+    if access.public != public:
+        raise HubError(
+            f"The release is in {remote.repo_id}, but the Hub shows that as {access}, not {plan.access}. "
+            "Change it in its settings on the Hub."
+        )
+    url = client.redact(f"{remote.api.endpoint}/{remote.repo_id}")
+    return replace(plan, repo_id=remote.repo_id, access=access, commit=commit, url=url)
+
+
+def _access(remote: Remote) -> Access:
+    info = remote.info()
+    if info is None:
+        raise HubError(f"The Hub no longer shows {remote.repo_id}. Run the same command again.")
+    return Access(public=not info.private, gated=info.gated or None)
+
+
+def _create(remote: Remote, source_repo: str | None, *, public: bool) -> str:
     remote.api.create_repo(remote.repo_id, private=True, exist_ok=True)
     # That call also succeeds, and changes nothing, if someone has just made a public one of this name.
-    head = checked_head(remote, release.source_repo)
+    head = checked_head(remote, source_repo, public=public)
     if head is None:
         raise HubError(f"The Hub does not show the new {remote.repo_id} yet. Run the same command again.")
     return head
 
 
-def _commit(remote: Remote, release: Release, parent: str) -> str:
-    stale = sorted(remote.files(parent).keys() - release.digests.keys())
+def _commit(remote: Remote, plan: Pushed, parent: str) -> str:
+    additions = [CommitOperationAdd(name, plan.folder / name) for name in plan.files]
+    # Checking the repository takes time, in which another run may have replaced the folder.
+    if changes := differences(plan.files, {a.path_in_repo: a.upload_info.sha256.hex() for a in additions}):
+        raise InputError(f"During the push, {', '.join(phrases(changes))}. No file was sent. Push again.")
+    stale = sorted(remote.files(parent).keys() - plan.files.keys())
     # Not `upload_folder`, which may spread weights and card over several commits.
     return remote.api.create_commit(
         remote.repo_id,
-        operations=[
-            *(CommitOperationAdd(name, release.folder / name) for name in release.digests),
-            *(CommitOperationDelete(path, is_folder=False) for path in stale),
-        ],
+        operations=[*additions, *(CommitOperationDelete(path, is_folder=False) for path in stale)],
         commit_message="Add a release audited by vlmharden",
         parent_commit=parent,
     ).oid

@@ -6,13 +6,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from huggingface_hub import HfApi, ModelInfo, RepoFile
-from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from pydantic import ValidationError
 
+from vlmharden.errors import InputError
 from vlmharden.hub import client
 from vlmharden.hub.files import sha256
-from vlmharden.hub.manifest import REPORT, Manifest
+
+MAX_TEXT_BYTES = 64 * 2**20
+"""A card or a report is read into memory. Real ones are hundreds of times smaller."""
 
 
 class Remote:
@@ -23,12 +25,14 @@ class Remote:
         self.repo_id = repo_id
         self._trees: dict[str, dict[str, RepoFile]] = {}
         self._digests: dict[str, str] = {}
-        self._manifests: dict[str, Manifest | None] = {}
+        self._texts: dict[str, bytes] = {}
 
-    def info(self) -> ModelInfo | None:
+    def info(self, revision: str | None = None) -> ModelInfo | None:
         """None if the repository does not exist, or is hidden from this token."""
         try:
-            return self.api.model_info(self.repo_id, timeout=client.TIMEOUT_SECONDS)
+            return self.api.model_info(self.repo_id, revision=revision, timeout=client.TIMEOUT_SECONDS)
+        except GatedRepoError:  # A kind of the next, although the repository exists.
+            raise
         except RepositoryNotFoundError:
             return None
 
@@ -68,18 +72,18 @@ class Remote:
     def digests(self, commit: str) -> dict[str, str]:
         return {path: self.digest(commit, path) for path in self.files(commit)}
 
-    def manifest(self, commit: str) -> Manifest | None:
-        """None if the commit has no readable report."""
-        entry = self.files(commit).get(REPORT)
-        if entry is None:
-            return None
-        if entry.blob_id not in self._manifests:
-            with self._download(commit, REPORT) as copy:
-                try:
-                    self._manifests[entry.blob_id] = Manifest.model_validate_json(copy.read_bytes())
-                except ValidationError:
-                    self._manifests[entry.blob_id] = None
-        return self._manifests[entry.blob_id]
+    def read(self, commit: str, path: str) -> bytes:
+        entry = self.files(commit)[path]
+        if entry.size > MAX_TEXT_BYTES:
+            raise InputError(
+                f"{path} in {self.repo_id} is over {MAX_TEXT_BYTES // 2**20} MiB, too large to be a "
+                "release's. Check the repository's name."
+            )
+        if entry.blob_id not in self._texts:
+            with self._download(commit, path) as copy:
+                self._texts[entry.blob_id] = copy.read_bytes()
+                self._digests[entry.blob_id] = sha256(copy)
+        return self._texts[entry.blob_id]
 
     @contextmanager
     def _download(self, commit: str, path: str) -> Iterator[Path]:

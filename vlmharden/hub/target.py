@@ -9,28 +9,29 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from vlmharden.errors import HubError, InputError
 from vlmharden.hub import client
-from vlmharden.hub.files import may_hold_weights
-from vlmharden.hub.manifest import CARD, REPORT
+from vlmharden.hub.history import check_history
 from vlmharden.hub.remote import Remote
 
-MAX_COMMITS = 200
-"""Each commit costs a request, and the Hub allows a free account 1,000 in five minutes."""
+
+def check_name(repo_id: str, source_repo: str | None) -> None:
+    """The checks that need no network."""
+    client.refuse_token(repo_id)
+    if not client.is_repo_id(repo_id):
+        raise InputError(f"'{repo_id}' is not a repository id. Give it as OWNER/NAME.")
+    _refuse_source(repo_id, source_repo)
 
 
 def open_target(repo_id: str) -> Remote:
     """The repository as the user's token sees it. A name without an owner goes under the user's account."""
-    if not client.is_repo_id(repo_id):
-        raise InputError(f"'{repo_id}' is not a repository id. Give it as OWNER/NAME.")
     if is_offline_mode():
         raise InputError("HF_HUB_OFFLINE is set, so nothing can be pushed. Unset it, or push later.")
-    token = get_token()
-    if token is None:
+    if get_token() is None:
         raise InputError("Pushing needs a Hub token that can write. Run `hf auth login`, or set HF_TOKEN.")
-    api = client.connect(token)
+    api = client.connect()
     return Remote(api, repo_id if "/" in repo_id else f"{api.whoami(cache=True)['name']}/{repo_id}")
 
 
-def checked_head(remote: Remote, source_repo: str | None) -> str | None:
+def checked_head(remote: Remote, source_repo: str | None, *, public: bool) -> str | None:
     """The commit to build on, or None if the repository is yet to be made. Raises if it is no fit target."""
     _refuse_source(remote.repo_id, source_repo)
     info = remote.info()
@@ -40,16 +41,15 @@ def checked_head(remote: Remote, source_repo: str | None) -> str | None:
         return None
 
     _refuse_source(info.id, source_repo)  # The Hub redirects the old name of a moved repository.
-    if not info.private:
+    if not (info.private or public):
         raise InputError(
-            f"{remote.repo_id} is public, and releases go to private repositories only. "
-            "Choose a new name, or make it private in its settings on the Hub."
+            f"{remote.repo_id} is public. Choose a new name, make it private in its settings on the Hub, "
+            "or add --public to hand out the weights."
         )
     _check_write_access(remote)
     if info.sha is None:
         raise HubError(f"The Hub lists no commit in {remote.repo_id} to build on. Add a README.md to it.")
-    _check_history(remote)
-    _check_no_strays(remote, info.sha)
+    check_history(remote, info.sha, public=public, exposing=public and bool(info.private))
     return info.sha
 
 
@@ -94,42 +94,3 @@ def _cannot_write(repo_id: str) -> InputError:
         f"Your Hub token cannot write to {repo_id}. Check the owner's name, "
         "or log in with a token that has write access there (`hf auth login`)."
     )
-
-
-def _check_history(remote: Remote) -> None:
-    """Weights stay downloadable by revision after they are deleted, so every commit counts."""
-    for count, commit in enumerate(remote.commits(), start=1):
-        if count > MAX_COMMITS:
-            raise InputError(
-                f"{remote.repo_id} has more than {MAX_COMMITS} commits, too many to check for other weights. "
-                "Push to a new repository."
-            )
-        for path, entry in remote.files(commit).items():
-            large = bool(entry.lfs or entry.xet_hash)
-            if may_hold_weights(path, large=large) and not _passed(remote, commit, path):
-                raise InputError(
-                    f"{remote.repo_id} holds {path} in commit {commit[:7]}, and no passed vlmharden release "
-                    "accounts for that file. Weights stay downloadable from a repository's history, "
-                    "so push to a new repository."
-                )
-
-
-def _passed(remote: Remote, commit: str, path: str) -> bool:
-    manifest = remote.manifest(commit)
-    return (
-        manifest is not None
-        and manifest.verdict == "pass"
-        and path in manifest.files
-        and manifest.files[path] == remote.digest(commit, path)
-    )
-
-
-def _check_no_strays(remote: Remote, head: str) -> None:
-    """Such files are not ours to delete, and if kept they could change how the audited model loads."""
-    manifest = remote.manifest(head)
-    replaceable = {CARD, REPORT, *(manifest.files if manifest else ())}
-    if strays := sorted(remote.files(head).keys() - replaceable):
-        raise InputError(
-            f"{remote.repo_id} holds files that are no part of a release, such as {', '.join(strays[:3])}. "
-            "Remove them on the Hub, or push to a new repository."
-        )

@@ -110,8 +110,7 @@ def write_report(report: Report, folder: Path) -> Report:
         report = report.model_copy(
             update={"files": {path.name: sha256(path) for path in sorted(model.iterdir())}}
         )
-        (model / manifest.CARD).write_text(render_card(report), "utf-8")
-        (model / manifest.REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
+        return manifest.write_sealed(report, folder, card=render_card(report), page=render_page(report))
     (folder / output.PAGE).write_text(render_page(report), "utf-8")
     (folder / output.REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
     return report

@@ -1,0 +1,64 @@
+"""Who may download a pushed release, and what a release must have shown for that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args
+
+from vlmharden.errors import InputError
+from vlmharden.hub.manifest import Manifest
+from vlmharden.progress import Progress
+
+Gate = Literal["manual", "auto"]
+
+NEEDS_WEIGHTS_PASS = (
+    "A public repository, gated or not, hands out the weights, so it needs a pass under the `weights` threat."
+)
+HOW_TO_PASS = "--mitigation dp-findings-head --mitigation findings-tower --set gate.threat=weights"
+
+
+@dataclass(frozen=True)
+class Access:
+    public: bool = False
+    gated: Gate | None = None
+    """Whether the owner or the Hub approves requests. None leaves a repository's gate as it is."""
+
+    @classmethod
+    def asked(cls, public: bool, gated: Gate | None) -> Self:
+        if gated not in (None, *get_args(Gate)):
+            raise InputError(f"`gated` is {gated!r}. Choose from: {', '.join(get_args(Gate))}.")
+        if gated and not public:
+            raise InputError(
+                "A gated repository is a public one whose downloads need approval. "
+                "Add --public, or leave out --gated to keep it private."
+            )
+        return cls(public, gated)
+
+    def __str__(self) -> str:
+        if self.public and self.gated:
+            return f"public, gated with {'manual' if self.gated == 'manual' else 'automatic'} approval"
+        return "public" if self.public else "private"
+
+    @property
+    def options(self) -> list[str]:
+        """As typed on the command line."""
+        return [*(["--public"] if self.public else []), *([f"--gated={self.gated}"] if self.gated else [])]
+
+
+def check_verdict(manifest: Manifest, access: Access) -> None:
+    if not manifest.passed(public=False):
+        raise InputError(
+            f"The verdict on this release is '{manifest.verdict or 'none'}', and only a pass is pushed. "
+            "Its card says which limits were not met."
+        )
+    if not manifest.passed(public=access.public):
+        raise InputError(
+            f"{NEEDS_WEIGHTS_PASS} There, this release's verdict is "
+            f"'{manifest.verdicts.get('weights', 'none')}'. Leave out --public, or make a release with "
+            f"`{HOW_TO_PASS}`."
+        )
+
+
+def show_notices(reading: Mapping[str, Mapping[str, Any]]) -> None:
+    """The cohorts' data agreements. They are not progress, so `--quiet` does not hide them."""
+    for notice in dict.fromkeys(str(notes["notice"]) for notes in reading.values() if notes.get("notice")):
+        Progress().say(f"Data agreement: {notice}")
