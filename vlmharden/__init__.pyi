@@ -27,11 +27,16 @@ from .comparison import Candidate as Candidate
 from .comparison import compare as compare
 from .compute import product as product
 from .demo.run import run_demo as run_demo
+from .embedding import Embedded as Embedded
+from .embedding import embed as embed
 from .errors import HubError as HubError
 from .errors import InputError as InputError
 from .errors import NotApplicable as NotApplicable
 from .errors import PluginError as PluginError
 from .errors import VlmhardenError as VlmhardenError
+from .features.folders import CachedTower as CachedTower
+from .features.folders import clear_cache as clear_cache
+from .features.folders import list_cache as list_cache
 from .hookspecs import Register as Register
 from .hookspecs import hookimpl as hookimpl
 from .hub.companions import Companion as Companion

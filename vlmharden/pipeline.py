@@ -80,7 +80,7 @@ def _audit_model(session: Session, model: str, revision: str | None, cohort: Pat
     inputs = read_inputs(session, cohort, need_training=False)
     source = fetch_model(model, revision)
     inputs = settle_images(session, inputs, source.folder, need_training=False)
-    checkpoint = session.load_checkpoint(source.folder)
+    checkpoint = session.original(source.folder)
     features = Features(session, inputs)
     features.embed(checkpoint, inputs.audited)
     outcome = run_audits(session, features.view(checkpoint), "before", gated=False)

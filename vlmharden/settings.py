@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -28,6 +28,8 @@ class RunSettings(Options):
     """Fixes resampling and fitting in the audits. DP sampling and noise never come from it."""
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`auto` takes a CUDA device if there is one."""
+    precision: Literal["auto", "float32", "reduced"] = "auto"
+    """Of the backbones. `reduced` is 16 bits where that agrees with float32; `auto` is that on a GPU only."""
     cache: Path | None = None
     """The feature cache. By default `VLMHARDEN_CACHE`, or else the user's cache folder."""
     ledger: Path | None = None

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import pickle
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -67,7 +69,7 @@ class Weights:
         metadata = {"format": "pt", **({"modification_notice": self.notice} if self.notice else {})}
         for file in set(file_of.values()):
             shard = _unshared({name: self.tensors[name] for name in file_of if file_of[name] == file})
-            save_file(shard, folder / file, metadata=metadata)
+            _write_file(shard, folder / file, metadata)
         if self.index:
             stem = self.index.partition(".")[0]
             shards = {name: file for name, file in file_of.items() if file.startswith(f"{stem}-")}
@@ -124,6 +126,15 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path.name} is not a plain table of tensors. Save the model's state_dict alone.")
     # DistributedDataParallel puts "module." before every name.
     return {name.removeprefix("module."): tensor.detach() for name, tensor in tensors.items()}
+
+
+def _write_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    try:
+        save_file(tensors, path, metadata=metadata)
+    except SafetensorError as error:  # It gives the system's error, such as a full disk, only as text.
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

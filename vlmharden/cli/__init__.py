@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from vlmharden import __version__
-from vlmharden.cli import checking, comparing, publishing, pulling, releasing
+from vlmharden.cli import checking, comparing, embedding, publishing, pulling, releasing
 from vlmharden.cli.exits import EXIT_BAD_INPUT, EXIT_ERROR
 from vlmharden.errors import HubError, VlmhardenError
 
@@ -33,6 +33,8 @@ def main() -> None:
 for _command in (
     checking.check,
     pulling.pull,
+    embedding.embed,
+    embedding.cache,
     releasing.demo,
     releasing.release,
     releasing.audit,

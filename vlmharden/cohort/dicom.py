@@ -15,6 +15,7 @@ from pydicom.pixels.processing import apply_color_lut, apply_modality_lut, apply
 from pydicom.pixels.utils import pixel_array
 
 from vlmharden.cohort import shades
+from vlmharden.cohort.levels import Levels
 from vlmharden.cohort.settings import DicomRule
 from vlmharden.errors import InputError
 
@@ -75,23 +76,26 @@ def render_dicom(dataset: Dataset, rule: DicomRule) -> Image.Image:
         if stored.ndim == 3:
             colours = stored.astype(np.float32)
             return shades.to_shades(colours, *shades.guess_range(colours))
-        return _grey(stored, dataset, rule)
+        return _grey(Levels(stored), dataset, rule)
 
 
-def _grey(stored: NDArray[Any], dataset: Dataset, rule: DicomRule) -> Image.Image:
-    values = _rescaled(stored, dataset)
-    padding = _padding(stored, dataset)
+def _grey(levels: Levels, dataset: Dataset, rule: DicomRule) -> Image.Image:
+    values = _rescaled(levels.values, dataset)
+    padding = _padding(levels.values, dataset)
     picture = values[~padding] if padding.any() and not padding.all() else values
     if rule != "window":
-        image = shades.to_shades(values, *shades.extremes(picture))
-    elif (windowed := _windowed(values, dataset)) and shades.flat_share(windowed) < shades.FLAT_SHARE:
-        image = windowed
-    else:
-        image = shades.to_shades(values, *shades.fitting_range(picture, *_stored_range(picture, dataset)))
+        image = levels.paint(shades.to_shades(values, *shades.extremes(picture)))
+    elif (
+        not (windowed := _windowed(values, dataset))
+        or shades.flat_share(image := levels.paint(windowed)) >= shades.FLAT_SHARE
+    ):
+        limits = shades.fitting_range(picture, *_stored_range(picture, dataset))
+        image = levels.paint(shades.to_shades(values, *limits))
     # Files often say it both ways, and mean one inversion.
     if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
         image = ImageOps.invert(image)
-    image.paste(0, mask=Image.fromarray(padding))
+    if padding.any():
+        image.paste(0, mask=levels.paint(Image.fromarray(padding).convert("L")))
     return ImageOps.equalize(image) if rule == "equalise" else image
 
 

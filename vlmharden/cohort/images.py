@@ -9,6 +9,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
 from vlmharden.cohort import shades
+from vlmharden.cohort.levels import Levels
 from vlmharden.cohort.settings import DicomRule
 from vlmharden.errors import InputError
 
@@ -61,14 +62,13 @@ def check_image(data: bytes) -> None:
         read_dicom(data)
         return
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(file := io.BytesIO(data), formats=_FORMATS)
     except Exception:
         decode_image(data)  # Says what is wrong.
         return
-    if (
-        image.width * image.height > shades.MAX_PIXELS
-        or _END_MARKERS.get(image.format, b"") not in data[-64:]
-    ):
+    # Anything may follow the end marker, and a thumbnail in the header has one of its own.
+    ends = data.rfind(_END_MARKERS.get(image.format, b""), file.tell()) >= 0
+    if image.width * image.height > shades.MAX_PIXELS or not ends:
         decode_image(data)
 
 
@@ -100,5 +100,6 @@ def _white_is_zero(image: Image.Image) -> bool:
 
 
 def _deep_grey(image: Image.Image) -> Image.Image:
-    values = np.array(image, dtype=np.float32)
-    return shades.to_shades(values, *shades.fitting_range(values, *shades.guess_range(values)))
+    levels = Levels(np.asarray(image))
+    values = levels.values.astype(np.float32)
+    return levels.paint(shades.to_shades(values, *shades.fitting_range(values, *shades.guess_range(values))))

@@ -1,29 +1,35 @@
 """Backbone outputs on disk: one folder per tower, of immutable shards named by their own digest.
 
 A shard appears by an atomic rename and is never changed, so runs can share a cache and a killed run
-loses only what it had not flushed. Features are derived from patient data: only the owner can read them.
+loses only what it had not flushed. Beside each shard lies a small index, which only spares reading the
+shards that a run has no use for: every vector that is returned comes from a shard that has been verified.
 """
 
 import hashlib
 import io
 import os
 import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from platformdirs import user_cache_path
 
 from vlmharden.errors import InputError
+from vlmharden.features.folders import PARTIAL, make_private, using
 
 KEY = np.dtype("S32")
 Keys = NDArray[np.bytes_]
 Entries = NDArray[np.void]
+Field = Literal["key", "seen_as"]
 
-
-def default_cache() -> Path:
-    return Path(os.environ.get("VLMHARDEN_CACHE") or user_cache_path("vlmharden"))
+ABANDONED_SECONDS = 3600
+"""A file takes a moment to write. One that is still unfinished after this long has lost its writer."""
+_INDEX = np.dtype([("key", "<u8"), ("seen_as", "<u8")])
+_MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xD6E8FEB86659FD93], "<u8")
 
 
 def key_of(content: bytes) -> bytes:
@@ -42,43 +48,111 @@ def make_entries(
 
 class TowerCache:
     def __init__(self, root: Path, name: str) -> None:
-        self._folder = root / name
-        try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-        except OSError as error:
-            raise self._unwritable(error) from error
+        self.folder = root / name
+        self._indexes: dict[str, Entries] = {}
+        make_private(self.folder)
+        self._sweep()
 
-    def find(self, wanted: Keys) -> Iterator[Entries]:
-        """The stored entries among `wanted`, which is sorted. Damaged shards are deleted, to be redone."""
-        for path in sorted(self._folder.glob("*.npy")):
-            try:
-                content = path.read_bytes()
-            except FileNotFoundError:  # Another run has just deleted it.
+    def find(self, wanted: Keys, by: Field = "key") -> Iterator[tuple[NDArray[np.intp], Entries]]:
+        """Places in `wanted`, which is sorted, with their entries. No place is given twice."""
+        if not len(wanted):
+            return
+        prints = np.sort(_fingerprints(wanted))
+        found = np.zeros(len(wanted), bool)
+        for name in sorted(path.stem for path in self.folder.glob(f"{'[0-9a-f]' * KEY.itemsize}.npy")):
+            index = self._index(name)
+            if index is not None and not _locate(prints, index[by])[1].any():
                 continue
-            if key_of(content).decode() != path.stem:
-                path.unlink(missing_ok=True)
+            if (entries := self._read(name)) is None:
                 continue
-            entries = np.load(io.BytesIO(content))
-            nearest = np.searchsorted(wanted, entries["key"]).clip(max=len(wanted) - 1)
-            if (hits := wanted[nearest] == entries["key"]).any():
-                yield entries[hits]
+            if index is None:
+                with suppress(InputError):  # A cache that cannot be written can still be read.
+                    self._write_index(name, entries)
+            places, hits = _locate(wanted, entries[by])
+            rows = np.flatnonzero(hits & ~found[places])
+            if len(rows := np.sort(rows[np.unique(places[rows], return_index=True)[1]])):
+                found[places[rows]] = True
+                yield places[rows], entries[rows]
+
+    def has(self, wanted: Keys, by: Field = "key") -> NDArray[np.bool_]:
+        distinct, inverse = np.unique(wanted, return_inverse=True)
+        present = np.zeros(len(distinct), bool)
+        for places, _ in self.find(distinct, by):
+            present[places] = True
+        return present[inverse]
 
     def add(self, entries: Entries) -> None:
         buffer = io.BytesIO()
         np.save(buffer, entries)
         content = buffer.getvalue()
-        try:
-            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-                partial = Path(scratch, "shard")
-                partial.touch(mode=0o600)
-                partial.write_bytes(content)
-                partial.replace(self._folder / f"{key_of(content).decode()}.npy")
-        except OSError as error:
-            raise self._unwritable(error) from error
+        name = key_of(content).decode()
+        self._write(f"{name}.npy", content)
+        self._write_index(name, entries)
 
-    def _unwritable(self, error: OSError) -> InputError:
-        return InputError(
-            f"The feature cache {self._folder.parent} cannot be written ({error.strerror}). "
-            "Free some space or choose another place with --cache; what is already cached is kept."
-        )
+    @property
+    def inexact(self) -> bool:
+        """Whether this precision has been found too coarse for this tower."""
+        return (self.folder / "inexact").exists()
+
+    def mark_inexact(self) -> None:
+        self._write("inexact", b"")
+
+    def _read(self, name: str) -> Entries | None:
+        """A damaged shard is deleted, so that its inputs count as missing and are embedded again."""
+        path = self.folder / f"{name}.npy"
+        with using(self.folder.parent, "read"):
+            try:
+                content = path.read_bytes()
+            except FileNotFoundError:  # Another run has just deleted it.
+                return None
+        if key_of(content).decode() != name:
+            with using(self.folder.parent):
+                path.with_suffix(".index").unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
+            return None
+        entries: Entries = np.load(io.BytesIO(content))
+        return entries
+
+    def _index(self, name: str) -> Entries | None:
+        if name not in self._indexes:
+            with suppress(OSError):
+                content = (self.folder / f"{name}.index").read_bytes()
+                checksum, body = content[: KEY.itemsize], content[KEY.itemsize :]
+                if checksum == key_of(name.encode() + body):
+                    self._indexes[name] = np.frombuffer(body, _INDEX)
+        return self._indexes.get(name)
+
+    def _write_index(self, name: str, entries: Entries) -> None:
+        index = self._indexes[name] = np.empty(len(entries), _INDEX)
+        index["key"], index["seen_as"] = _fingerprints(entries["key"]), _fingerprints(entries["seen_as"])
+        self._write(f"{name}.index", key_of(name.encode() + index.tobytes()) + index.tobytes())
+
+    def _write(self, name: str, content: bytes) -> None:
+        make_private(self.folder)  # The cache may have been cleared meanwhile.
+        with using(self.folder.parent):
+            descriptor, partial = tempfile.mkstemp(prefix=PARTIAL, dir=self.folder)
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    file.write(content)
+                Path(partial).replace(self.folder / name)
+            finally:
+                Path(partial).unlink(missing_ok=True)
+
+    def _sweep(self) -> None:
+        for path in self.folder.glob(f"{PARTIAL}*"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                    path.unlink()
+
+
+def _fingerprints(keys: Keys) -> NDArray[np.uint64]:
+    """Eight bytes for each key. Two keys that share them cost one needless read, and nothing worse."""
+    prints: NDArray[np.uint64] = np.ascontiguousarray(keys, KEY).view("<u8").reshape(-1, 4) @ _MIXERS
+    return prints
+
+
+def _locate(
+    among: NDArray[np.generic], values: NDArray[np.generic]
+) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    places = np.searchsorted(among, values).clip(max=len(among) - 1)
+    return places, among[places] == values

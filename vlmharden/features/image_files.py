@@ -15,6 +15,7 @@ from vlmharden.cohort.shades import FLAT_SHARE, flat_share
 from vlmharden.cohort.skips import Fault
 from vlmharden.errors import InputError
 from vlmharden.features.cache import KEY, key_of
+from vlmharden.features.team import ALONE, Team
 
 SAMPLE_BYTES = 128 * 2**20
 """About as much of one cohort's images as can be decoded in seconds."""
@@ -33,28 +34,40 @@ def sample_rows(cohort: Cohort, rows: Indices) -> Indices:
 
 
 class ImageFiles:
-    def __init__(self, cohort: Cohort, rows: Indices, *, decode: bool = False) -> None:
+    def __init__(self, cohort: Cohort, rows: Indices, *, decode: bool = False, team: Team = ALONE) -> None:
         """Reads every file once, so that a damaged one is found before the slow work, and skipped if allowed.
 
         `rows` are in order. `decode` also finds the faults that otherwise show only during embedding.
+        Each member of `team` reads a share of the files, and learns of the rest from the others.
         """
+        team.agree(key_of(rows.tobytes()), "cohort")
+        mine = range(len(rows))[share := team.share(len(rows))]
         self._cohort = cohort
         self._lock = threading.Lock()
         self._skipping = False
+        self._faults: dict[int, Fault] = {}
         self.rows = rows
         self.keys = np.zeros(len(rows), KEY)
         self.is_dicom = np.zeros(len(rows), bool)
 
         def identify(start: int) -> dict[int, Fault]:
-            positions = range(start, min(start + _CHUNK, len(rows)))
+            positions = range(start, min(start + _CHUNK, mine.stop))
             return {int(rows[p]): fault for p in positions if (fault := self._identify(p, decode))}
 
         with ThreadPoolExecutor(_READERS) as pool:
             try:
-                for faults in pool.map(identify, range(0, len(rows), _CHUNK)):
-                    cohort.skip(faults)
+                for faults in pool.map(identify, mine[::_CHUNK]):
+                    self._skip(faults)
             finally:
                 pool.shutdown(cancel_futures=True)
+        self.keys = np.concatenate(team.gather(self.keys[share]))
+        self.is_dicom = np.concatenate(team.gather(self.is_dicom[share]))
+        self.share_faults(team)
+
+    def share_faults(self, team: Team) -> None:
+        """Has the cohort skip what any member of the team has found faulty."""
+        for faults in team.gather(self._faults):
+            self._cohort.skip(faults)
 
     def take(self, rows: Indices) -> "ImageFiles":
         """Some of these rows, with no file read again."""
@@ -64,23 +77,26 @@ class ImageFiles:
         return files
 
     def skipping(self) -> "ImageFiles":
-        """The same files, but `decode` has the cohort skip an unusable image, and gives a blank stand-in."""
+        """The same files, but `decode` has the cohort skip an unusable image, and gives None."""
         files = copy(self)
         files._skipping = True
         return files
 
-    def decode(self, position: int) -> tuple[Image.Image, float]:
+    def decode(self, position: int) -> tuple[Image.Image, float] | None:
         """The picture, and the share of it that is one shade."""
         found = self._decode(position)
         if not isinstance(found, Fault):
             return found
         # Copies of one file are decoded only once, and share its fate.
-        faults = dict.fromkeys(self.rows[self.keys == self.keys[position]].tolist(), found)
-        with self._lock:
-            self._cohort.skip(faults)
+        self._skip(dict.fromkeys(self.rows[self.keys == self.keys[position]].tolist(), found))
         if not self._skipping:
             raise InputError(f"{self._cohort.places.name(self.rows[position])}: {found.message}.")
-        return Image.new("L", (64, 64)), 1.0
+        return None
+
+    def _skip(self, faults: dict[int, Fault]) -> None:
+        with self._lock:
+            self._faults.update(faults)
+            self._cohort.skip(faults)
 
     def _identify(self, position: int, decode: bool) -> Fault | None:
         try:

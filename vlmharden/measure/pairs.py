@@ -22,6 +22,8 @@ class Side:
     identity: str | None = None
     """A digest of the whole tower, head included."""
     backbone_identity: str | None = None
+    mapper: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] = map_rows
+    """Runs the head on all rows."""
 
     @cached_property
     def features(self) -> Tensor:
@@ -33,7 +35,7 @@ class Side:
     @cached_property
     def embeddings(self) -> Tensor:
         """The head's output as the model gives it, not normalised, one row per image."""
-        return self.load() if self.head is None else map_rows(self.head, self.features)
+        return self.load() if self.head is None else self.mapper(self.head, self.features)
 
     def embed(self, rows: Indices) -> Tensor:
         """`embeddings[rows]`, without running the head on the other rows."""

@@ -128,7 +128,8 @@ def open_images(session: Session, inputs: Inputs, *, sample: bool, decode: bool 
             cohort.skip(faults)
             session.progress.say(f"Checking the images of {'the cohort' if name == TEST else name}")
             rows = np.setdiff1d(rows, list(cohort.skipped))
-            files = ImageFiles(cohort, sample_rows(cohort, rows) if sample else rows, decode=decode)
+            rows = sample_rows(cohort, rows) if sample else rows
+            files = ImageFiles(cohort, rows, decode=decode, team=session.team)
             sound = files.take(np.setdiff1d(files.rows, list(cohort.skipped)))
             faults, repeats = shared_images(
                 cohort, zip(sound.rows.tolist(), sound.keys.tolist(), strict=True)

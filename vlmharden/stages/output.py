@@ -1,5 +1,6 @@
 """The output folder. Results appear in it whole or not at all, and earlier ones are never destroyed."""
 
+import errno
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from vlmharden.report.schema import Report
 
 MODEL, REPORT, PAGE = "model", "report.json", "report.html"
 _RESULTS = (REPORT, PAGE, MODEL)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -35,11 +37,26 @@ def staged(
         # The record comes last, so that its presence vouches for the rest.
         for path in sorted(staging.iterdir(), key=lambda path: path.name == results[0]):
             path.replace(out / path.name)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise InputError(
+            f"The results cannot be written to {out} ({error.strerror}). Free some space there and in the "
+            "temporary folder, or choose another --out. The cached features and earlier results are kept."
+        ) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
         if created:
             with suppress(OSError):  # Succeeds only if nothing was written.
                 out.rmdir()
+
+
+def check_room(folder: Path, size: int) -> None:
+    """Before training, since weights that cannot be saved have spent their privacy budget all the same."""
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise OSError(
+            errno.ENOSPC, f"the model takes {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
+        )
 
 
 def _check_replaceable(out: Path, results: Sequence[str], read: Callable[[Path], object]) -> None:

@@ -8,8 +8,9 @@ from typing import Any, Self, TypedDict, Unpack
 
 from vlmharden.checkpoint.checkpoint import Checkpoint, Family, load_checkpoint
 from vlmharden.compute import choose_device
-from vlmharden.features.cache import default_cache
 from vlmharden.features.encoder import Encoder
+from vlmharden.features.folders import cache_folder
+from vlmharden.features.team import ALONE
 from vlmharden.measure.audit import Audit
 from vlmharden.privacy.mitigation import Mitigation
 from vlmharden.progress import Progress
@@ -65,6 +66,9 @@ class Session:
         self.audits = [self.registry.create(Audit, name, self.settings) for name in dict.fromkeys(names)]
         self.mitigations = [self.registry.create(Mitigation, name, self.settings) for name in run.mitigations]
         self.device = choose_device(run.device)
+        self.cache = cache_folder(run.cache)
+        self.team = ALONE
+        self._originals: dict[Path, Checkpoint] = {}
         self.progress = Progress(quiet=choices.get("quiet", False))
         self.audit_memory: dict[str, dict[Hashable, Any]] = defaultdict(dict)
         self.synthetic = choices.get("synthetic", False)
@@ -82,7 +86,13 @@ class Session:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder((self.settings.run.cache or default_cache()).expanduser(), self.device, self.progress)
+        return Encoder(self.cache, self.device, self.progress, self.settings.run.precision, self.team)
+
+    def original(self, folder: Path) -> Checkpoint:
+        """The model that the run was given, loaded once however many stages ask."""
+        if folder not in self._originals:
+            self._originals[folder] = self.load_checkpoint(folder)
+        return self._originals[folder]
 
     def load_checkpoint(self, folder: Path) -> Checkpoint:
         return load_checkpoint(folder, self.registry.create_all(Family, self.settings))

@@ -10,6 +10,7 @@ from vlmharden.report.schema import Report
 from vlmharden.stages.auditing import run_audits
 from vlmharden.stages.hardening import harden
 from vlmharden.stages.inputs import TRAIN, Inputs
+from vlmharden.stages.output import check_room
 from vlmharden.stages.reporting import audit_report, with_model, with_verdict
 from vlmharden.stages.session import Session
 from vlmharden.stages.views import Features
@@ -20,7 +21,7 @@ class Trials:
         """Embeds the cohort and audits the original."""
         self._inputs, self._source = inputs, source
         ledger = Ledger(session.settings.run.ledger)
-        self._original = session.load_checkpoint(source.folder)
+        self._original = session.original(source.folder)
         self._features = Features(session, inputs)
         self._features.embed(self._original, list(inputs.parts.values()))
         train = inputs.parts[TRAIN]
@@ -30,6 +31,7 @@ class Trials:
 
     def run(self, session: Session, outline: Outline, folder: Path) -> Report:
         """Mitigates, exports to `folder`, reloads from there, audits again and judges."""
+        check_room(folder.parent, sum(tensor.nbytes for tensor in self._original.weights.tensors.values()))
         hardened = harden(session, self._original, self._features, outline, self._account)
         with_notices(hardened.checkpoint, self._source).export(folder)
         shipped = session.load_checkpoint(folder)

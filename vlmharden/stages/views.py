@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from vlmharden.checkpoint.checkpoint import Checkpoint
-from vlmharden.checkpoint.towers import Head, ImageTower, TextTower
+from vlmharden.checkpoint.towers import Head, ImageTower, TextTower, Tower
 from vlmharden.cohort.embeddings import Embeddings
 from vlmharden.compute import FastLinearLayers
 from vlmharden.features.encoder import Encoded
+from vlmharden.features.matrix import map_rows_to_disk
 from vlmharden.linkage.vectors import map_rows
 from vlmharden.measure.pairs import Pairs, Side
 from vlmharden.measure.soundness import misread_inputs
@@ -71,15 +72,18 @@ class Features:
     def view(self, checkpoint: Checkpoint) -> View:
         device = self._session.device
         image_head, text_head = (_runner(tower.head, device) for tower in (checkpoint.image, checkpoint.text))
-        image_ids, text_ids = (
-            (checkpoint.identity(t), t.digest) for t in (checkpoint.image, checkpoint.text)
-        )
+
+        def side(tower: Tower, head: Callable[[Tensor], Tensor], encoded: Callable[[], Encoded]) -> Side:
+            mapper = partial(map_rows_to_disk, folder=self._session.encoder.folder(tower))
+            return Side(
+                lambda: encoded().dense().to(device), head, checkpoint.identity(tower), tower.digest, mapper
+            )
 
         def pairs(part: Part) -> Pairs:
             return Pairs(
                 part.records,
-                Side(lambda: self.images(checkpoint.image, part).dense().to(device), image_head, *image_ids),
-                Side(lambda: self.texts(checkpoint.text, part).dense().to(device), text_head, *text_ids),
+                side(checkpoint.image, image_head, partial(self.images, checkpoint.image, part)),
+                side(checkpoint.text, text_head, partial(self.texts, checkpoint.text, part)),
             )
 
         return View(

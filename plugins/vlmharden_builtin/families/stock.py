@@ -27,6 +27,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PLAIN_PROCESSORS = ("CLIPImageProcessorPil", "SiglipImageProcessorPil", "ViTImageProcessorPil")
 LOCAL_FOLDER = """from huggingface_hub import snapshot_download
 from pathlib import Path
 
@@ -143,7 +144,28 @@ def load_image_processor(files: Mapping[str, bytes]) -> Callable[[Image], Any]:
         processor = transformers.AutoImageProcessor.from_pretrained(
             folder, backend="pil", trust_remote_code=False
         )
-    return lambda image: processor(image.convert("RGB"), return_tensors="pt")
+
+    def process(image: Image) -> Any:
+        if (size := _first_resize(processor, *image.size)) is None:
+            return processor(image.convert("RGB"), return_tensors="pt")
+        # The same pixels, but a grey radiograph is resized once and not three times, and is never copied.
+        small = image.resize(size, processor.resample)
+        return processor(small.convert("RGB"), do_resize=False, return_tensors="pt")
+
+    return process
+
+
+def _first_resize(processor: Any, width: int, height: int) -> tuple[int, int] | None:
+    """The size to which the processor scales an image before anything else, where that is certain."""
+    if type(processor).__name__ not in _PLAIN_PROCESSORS or not processor.do_resize:
+        return None
+    size = processor.size
+    if not isinstance(processor.resample, int) or size.longest_edge or size.max_height:
+        return None
+    if size.shortest_edge:
+        short = min(width, height)
+        return int(size.shortest_edge * width / short), int(size.shortest_edge * height / short)
+    return size.width, size.height
 
 
 def device_of(module: torch.nn.Module) -> torch.device:

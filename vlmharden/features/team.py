@@ -1,0 +1,88 @@
+"""The processes that share one job of embedding. They exchange digests and row numbers, and nothing else."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from vlmharden.errors import InputError, VlmhardenError
+from vlmharden.features.folders import PARTIAL, using
+
+Value = TypeVar("Value")
+
+# The fastest process waits for the slowest for as long as the work takes. A dead one is noticed at once.
+_PATIENCE = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class Team:
+    """By default, this process alone. Every member must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    def share(self, count: int) -> slice:
+        """This member's part of so many items."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Everyone's value, by rank. It returns once all have come this far."""
+        values = [value] * self.size
+        if self.size > 1:
+            try:
+                dist.all_gather_object(values, value, self.group)
+            except RuntimeError as error:
+                raise VlmhardenError(
+                    "Another process of this job has stopped. Run the job again: what is cached is kept."
+                ) from error
+        return values
+
+    def agree(self, value: object, what: str) -> None:
+        if any(other != value for other in self.gather(value)):
+            raise InputError(f"The processes of this job do not have the same {what}. Start them all alike.")
+
+    def check_shared(self, folder: Path) -> None:
+        if self.size == 1:
+            return
+        with ExitStack() as stack:
+            with using(folder.parent):
+                mine = stack.enter_context(tempfile.NamedTemporaryFile(prefix=PARTIAL, dir=folder))
+            seen = self.gather(all((folder / name).exists() for name in self.gather(Path(mine.name).name)))
+        if not all(seen):
+            raise InputError(
+                "The processes of this job do not see the same cache. Give --cache a folder on a disk "
+                "that all hosts share."
+            )
+
+
+ALONE = Team()
+
+
+@contextmanager
+def join_team() -> Iterator[Team]:
+    """The processes that `torchrun` started, or the caller's own process group, or else this one alone."""
+    if dist.is_available() and dist.is_initialized():
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    elif int(os.environ.get("WORLD_SIZE") or 1) > 1:
+        try:
+            dist.init_process_group("gloo", timeout=_PATIENCE)
+        except (ValueError, RuntimeError) as error:
+            raise InputError(
+                f"WORLD_SIZE is set, but the other processes cannot be reached ({error}). "
+                "Start the job with torchrun, or unset WORLD_SIZE."
+            ) from error
+        group = None
+    else:
+        yield ALONE
+        return
+    try:
+        yield Team(dist.get_rank(), dist.get_world_size(), group)
+    finally:
+        dist.destroy_process_group(group)
