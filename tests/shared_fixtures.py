@@ -11,7 +11,7 @@ from vlmharden.demo.model import write_model
 
 @pytest.fixture(scope="session")
 def clip_folder(tmp_path_factory):
-    """A CLIP with random weights: it links at chance."""
+    """A CLIP with random weights. Cosine search is at chance with it, but refitting is not."""
     folder = tmp_path_factory.mktemp("clip")
     write_model(folder, steps=0)
     return folder
@@ -30,6 +30,12 @@ def model_folders(tmp_path_factory, clip_folder):
 @pytest.fixture(scope="session")
 def cohort_table(tmp_path_factory):
     return write_cohort(tmp_path_factory.mktemp("cohort"), patients=200)
+
+
+@pytest.fixture(scope="session")
+def unlinked_table(tmp_path_factory, cohort_table):
+    """The same images with other patients' reports, so that every attacker is at chance."""
+    return tiny.edited_cohort(cohort_table, tmp_path_factory.mktemp("unlinked") / "cohort", tiny.mismatched)
 
 
 @pytest.fixture(scope="session")

@@ -73,6 +73,12 @@ def edited_cohort(table, folder, edit=lambda rows: rows):
     return folder / table.name
 
 
+def mismatched(rows):
+    reports = {row["study_id"]: row["text"] for row in rows}
+    others = dict(zip(reports, np.random.default_rng(0).permutation(list(reports.values())), strict=True))
+    return [{**row, "text": others[row["study_id"]]} for row in rows]
+
+
 def records(patient, study=None, labels=None, **more):
     patient = np.unique(patient, return_inverse=True)[1]
     labels = np.zeros((len(patient), 0)) if labels is None else np.asarray(labels)

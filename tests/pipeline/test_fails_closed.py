@@ -21,8 +21,8 @@ class Unchanged(Mitigation):
 
 
 @pytest.fixture
-def release(clip_folder, cohort_table, tmp_path):
-    def run(*classes, cohort=cohort_table, mitigations=("unchanged",), settings=None, **choices):
+def release(clip_folder, unlinked_table, tmp_path):
+    def run(*classes, cohort=unlinked_table, mitigations=("unchanged",), settings=None, **choices):
         return vlmharden.release(
             clip_folder,
             cohort,
@@ -87,8 +87,8 @@ def test_a_mitigation_that_ruins_the_embeddings_gives_no_pass(release, tmp_path,
     assert (tmp_path / "out/model/README.md").is_file()
 
 
-def test_images_clipped_to_white_give_no_pass(release, cohort_table, tmp_path):
-    table = tiny.edited_cohort(cohort_table, tmp_path / "clipped")
+def test_images_clipped_to_white_give_no_pass(release, unlinked_table, tmp_path):
+    table = tiny.edited_cohort(unlinked_table, tmp_path / "clipped")
     for path in (table.parent / "images").iterdir():
         pixels = np.array(Image.open(path))
         pixels[4:] = 255
@@ -98,11 +98,11 @@ def test_images_clipped_to_white_give_no_pass(release, cohort_table, tmp_path):
     assert "almost flat" in report.problems[0]
 
 
-def test_a_heading_that_fills_the_token_limit_gives_no_pass(release, cohort_table, tmp_path):
+def test_a_heading_that_fills_the_token_limit_gives_no_pass(release, unlinked_table, tmp_path):
     def headed(rows):
         return [{**row, "text": "final report " * 50 + row["text"]} for row in rows]
 
-    report = release(cohort=tiny.edited_cohort(cohort_table, tmp_path / "headed", headed))
+    report = release(cohort=tiny.edited_cohort(unlinked_table, tmp_path / "headed", headed))
     assert report.verdict != "pass"
     assert "token limit" in report.problems[0]
     assert report.cohorts["test"].truncated_texts == 1

@@ -16,10 +16,10 @@ QUICK = {"dp-head.steps": 5, "dp-head.negatives": 16}
 
 
 @pytest.fixture
-def release(cli, clip_folder, cohort_table, tmp_path):
+def release(cli, clip_folder, unlinked_table, tmp_path):
     def run(*more, model=clip_folder, out="out", settings=tiny.LENIENT):
         options = ["--mitigation", "dp-head", *tiny.as_options({**QUICK, **settings}), *more]
-        result = cli("release", model, "--cohort", cohort_table, "--out", tmp_path / out, *options)
+        result = cli("release", model, "--cohort", unlinked_table, "--out", tmp_path / out, *options)
         return result, json.loads((tmp_path / out / "report.json").read_text())
 
     return run
@@ -34,7 +34,7 @@ def private_strings(table):
 def test_the_demo_says_that_it_is_synthetic_and_leaves_its_inputs(demo):
     out, result = demo
     report = vlmharden.Report.read(out / "report.json")
-    assert result.exit_code == {"pass": 0, "fail": 3}[report.verdict]
+    assert (result.exit_code, report.verdict) == (0, "pass")
     assert report.find("retrieval", "recall@1", pool=1000).low > 0.5
     for text in (result.stdout, (out / "model/README.md").read_text(), (out / "report.html").read_text()):
         assert "Synthetic" in text
@@ -43,10 +43,11 @@ def test_the_demo_says_that_it_is_synthetic_and_leaves_its_inputs(demo):
 
 
 def test_a_release_from_the_hub_is_pushed_in_one_commit_and_leaks_nothing(
-    release, hub, clip_folder, cohort_table, tmp_path
+    release, hub, clip_folder, unlinked_table, tmp_path
 ):
     hub.seed("lab/source", clip_folder)
-    external = write_cohort(tmp_path / "elsewhere", patients=40, seed=1)
+    drawn = write_cohort(tmp_path / "drawn", patients=40, seed=1)
+    external = tiny.edited_cohort(drawn, tmp_path / "elsewhere", tiny.mismatched)
     result, report = release(
         *("--push-to", "tester/hardened", "--external", f"other={external}", "--cache", tmp_path / "cache"),
         model="lab/source",
@@ -67,7 +68,7 @@ def test_a_release_from_the_hub_is_pushed_in_one_commit_and_leaks_nothing(
     written = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     everything = written + hub.received()
     assert not [
-        text for text in private_strings(cohort_table) + private_strings(external) if text in everything
+        text for text in private_strings(unlinked_table) + private_strings(external) if text in everything
     ]
 
     card = ModelCard.load(tmp_path / "out/model/README.md")
@@ -110,10 +111,10 @@ def test_a_second_run_uses_no_backbone_and_one_seed_gives_other_weights(release,
 
 @pytest.mark.parametrize("layout", ["clip", "siglip", "dual"])
 def test_the_after_figures_are_those_of_the_shipped_folder(
-    release, layout, model_folders, cohort_table, tmp_path
+    release, layout, model_folders, unlinked_table, tmp_path
 ):
     _, report = release(model=model_folders[layout])
-    again = vlmharden.audit(tmp_path / "out/model", cohort_table, test_fraction=0.2, quiet=True)
+    again = vlmharden.audit(tmp_path / "out/model", unlinked_table, test_fraction=0.2, quiet=True)
     after = {
         (m["audit"], m["metric"], str(m["params"])): m["value"]
         for m in report["measurements"]
@@ -152,10 +153,10 @@ def test_a_failed_upload_keeps_the_release_for_push(release, hub, cli, tmp_path)
     assert len(hub.commits("tester/hardened")) == 1
 
 
-def test_names_stay_text_in_the_card_and_the_page(clip_folder, cohort_table, tmp_path):
+def test_names_stay_text_in_the_card_and_the_page(clip_folder, unlinked_table, tmp_path):
     name = "<script>x</script> | [a](http://b) {label}"
     table = tiny.edited_cohort(
-        cohort_table, tmp_path / "c", lambda rows: [{**r, name: i % 2} for i, r in enumerate(rows)]
+        unlinked_table, tmp_path / "c", lambda rows: [{**r, name: i % 2} for i, r in enumerate(rows)]
     )
     vlmharden.release(
         clip_folder, table, tmp_path / "out", settings={**QUICK, "cohort.labels": [name]}, quiet=True

@@ -43,7 +43,9 @@ def _each_side(transform: Callable[[Tensor], Tensor], sample: Sample) -> Space:
 
 _UNCHANGED = Recipe("unchanged", partial(_each_side, lambda vectors: vectors))
 _CENTRED = Recipe("centred", partial(_each_side, _centre))
-_WHITENED = [Recipe(f"whitened, ridge {r:g}", partial(_each_side, partial(_whiten, r))) for r in (10, 1, 0.1)]
+_WHITENED = [
+    Recipe(f"whitened, ridge {r:g}", partial(_each_side, partial(_whiten, r))) for r in (10, 1, 0.1, 1e-3)
+]
 
 
 def outputs_identity(context: AuditContext) -> tuple[str | None, str | None]:

@@ -3,33 +3,16 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from vlmharden import BlankText
+from vlmharden_builtin.mitigations.lesson import Lesson, token_table
 
 _BATCH = 48
 _RATE = 4e-3
 _LONGEST = 96
-
-
-@dataclass(frozen=True, eq=False)
-class Lesson:
-    tokens: list[list[int]]
-    mentions: Tensor
-    """Sentences x findings: the scores that a sentence gives a text that contains it."""
-    prompts: Tensor
-    """The first sentences are the prompts. These are their scores when they stand alone."""
-    frame: tuple[int, int]
-    """How many special tokens come before and after a text."""
-    longest: int
-
-
-def token_table(backbone: nn.Module) -> nn.Embedding:
-    tables = [module for module in backbone.modules() if isinstance(module, nn.Embedding)]
-    return max(tables, key=lambda table: table.num_embeddings)
 
 
 def teach(blank: BlankText, lesson: Lesson, steps: int, advance: Callable[[int], None]) -> Tensor:

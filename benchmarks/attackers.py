@@ -1,0 +1,82 @@
+"""Each default audit, against the time that it spends in matrix products."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import faiss
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from benchmarks.common import Row, seconds
+from benchmarks.pairs import PAPERS_TEST_PAIRS, synthetic_pairs
+from vlmharden.cohort.embeddings import load_embeddings
+from vlmharden.stages import auditing
+from vlmharden.stages.inputs import split_cohort
+from vlmharden.stages.session import Session
+from vlmharden.stages.views import view_of_embeddings
+
+_PRODUCTS = {"_linear_pointwise", "linear", "matmul", "__matmul__", "mm"}
+
+
+class ProductCount(TorchFunctionMode):
+    """Counts the multiply-adds of torch's matrix products, and of faiss's searches."""
+
+    operations = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in _PRODUCTS:
+            self.operations += result.numel() * args[0].shape[-1]
+        return result
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        search = faiss.IndexFlatIP.search
+
+        def counted(index, queries, k):
+            self.operations += queries.size * index.ntotal
+            return search(index, queries, k)
+
+        with self, patch.object(faiss.IndexFlatIP, "search", counted):
+            yield
+
+
+def run(quick: bool) -> Iterator[Row]:
+    size, training = (300, 300) if quick else (PAPERS_TEST_PAIRS, 170_000)
+    test, train = synthetic_pairs(size, 128), synthetic_pairs(training, 128, seed=1)
+    train["patient_id"] += size
+    arrays = {name: np.concatenate([test[name], train[name]]) for name in test}
+    session = Session(quiet=True)
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(
+            file := Path(folder, "pairs.npz"), **arrays, split=np.repeat(["test", "train"], [size, training])
+        )
+        cohort, image, text = load_embeddings(file, session.settings.cohort)
+    view = view_of_embeddings(session, split_cohort(session, cohort, need_training=False), image, text)
+
+    left, right = torch.randn(8192, 128), torch.randn(8192, 128)
+    per_operation = (
+        seconds(lambda: [b @ t.T for b in left.split(512) for t in right.split(2048)], 3) / 8192**2 / 128
+    )
+    for audit in list(session.audits):
+        session.audits, count = [audit], ProductCount()
+        start = time.perf_counter()
+        with count.counting():
+            outcome = auditing.run_audits(session, view, "before", gated=False)
+        elapsed, bare = time.perf_counter() - start, count.operations * per_operation
+        if outcome.problems or outcome.not_run:
+            raise RuntimeError(f"{audit.name} did not run: {outcome.problems or outcome.not_run}")
+        ranks = count.operations > size**2
+        yield Row(
+            f"Audit `{audit.name}`",
+            f"{size:,} pairs x 128, {training:,} training rows",
+            f"{elapsed:.1f} s",
+            f"its products in plain torch: {bare:.1f} s" if ranks else "makes no pass of its own",
+            "1.5 times" if ranks else "",
+            elapsed <= 1.5 * bare if ranks else None,
+        )

@@ -1,0 +1,253 @@
+"""Each attacker finds a leak planted for it, and nothing in independent noise."""
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+import tiny
+from vlmharden import AuditContext, NotApplicable, top_links
+from vlmharden.measure.resampling import resample
+from vlmharden.stages.session import Session
+from vlmharden_builtin.attack.space import Hubs, Space
+
+TRAIN, TEST, WIDTH = 900, 300, 24
+ROWS = TRAIN + TEST
+
+
+def noise(seed, width=WIDTH):
+    return torch.randn(ROWS, width, generator=torch.Generator().manual_seed(seed))
+
+
+def turn(seed):
+    return torch.linalg.qr(noise(seed)[:WIDTH])[0]
+
+
+def measure(name, image, text, *, text_head=lambda x: x, settings=None, train=True, **columns):
+    """The audit run on the last rows, with the first for training."""
+    rng = np.random.default_rng(0)
+    columns.setdefault("texts", np.array([f"w{a} w{b}" for a, b in rng.integers(50, size=(ROWS, 2))], object))
+    records = tiny.records(range(ROWS), **columns)
+
+    def part(rows):
+        pairs = tiny.pairs(records.take(rows), image[rows], text[rows], head=lambda x: x)
+        return type(pairs)(pairs.records, pairs.image, type(pairs.text)(pairs.text.load, text_head))
+
+    session, notes = Session(audits=[name], settings=settings, quiet=True), []
+    context = AuditContext(
+        test=part(np.arange(TRAIN, ROWS)),
+        external=False,
+        training=part(np.arange(TRAIN)) if train else None,
+        text_encoder=None,
+        settings=session.settings,
+        gated=True,
+        note=notes.append,
+    )
+    return Figures(list(session.audits[0].run(context)), notes)
+
+
+class Figures:
+    def __init__(self, measurements, notes):
+        self.all, self.notes = measurements, notes
+
+    def value(self, metric="recall@1", **params):
+        return max(m.value for m in self.all if m.metric == metric and params.items() <= m.params.items())
+
+    def above_chance(self):
+        rated = [m for m in self.all if m.chance is not None]
+        assert rated
+        lows = (draws.interval()[0] for draws in resample([m.evidence for m in rated], 0))
+        # Of many 95% intervals a few miss by luck, but not by much.
+        return [(m.metric, m.params) for m, low in zip(rated, lows, strict=True) if low > 2 * m.chance]
+
+
+def columns(seed):
+    rng = np.random.default_rng(seed)
+    attributes = {"sex": rng.choice(["F", "M"], ROWS), "age": np.full(ROWS, "50")}
+    return {"labels": rng.random((ROWS, 6)) < 0.4, "attributes": attributes}
+
+
+@pytest.mark.parametrize(
+    "audit", ["realign", "refit", "confident-links", "subgroups", "membership", "baseline"]
+)
+def test_nothing_is_found_in_independent_noise(audit):
+    assert measure(audit, noise(1), noise(2), **columns(3)).above_chance() == []
+
+
+def test_attributes_with_noise_do_no_better_than_attributes_alone():
+    figures = measure("attributes", noise(1), noise(2), **columns(3))
+    assert figures.value(attacker="attributes alone") == pytest.approx(2 / TEST)
+    assert figures.value() < 0.025
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_realign_undoes_a_shift_that_hides_from_cosine(train):
+    image, text = noise(1) + 30 * noise(3)[0], noise(1) + 0.3 * noise(2) + 30 * noise(4)[0]
+    assert measure("retrieval", image, text).value(pool=TEST) < 0.1
+    assert measure("realign", image, text, train=train).value() > 0.9
+
+
+def test_realign_whitens_away_loud_directions():
+    loud = torch.tensor([40.0] * 3 + [0.0] * (WIDTH - 3))
+    assert measure("realign", noise(1) + loud * noise(2), noise(1) + loud * noise(3)).value() > 0.5
+
+
+@pytest.mark.parametrize("hubs", [Hubs("csls"), Hubs("inverted softmax", 4), Hubs("sinkhorn", 4)], ids=str)
+def test_each_correction_demotes_hubs(hubs):
+    queries = torch.cat([noise(1)[:TEST], torch.ones(TEST, 1)], 1)
+    reports = torch.cat([noise(1)[:TEST], 12 * noise(2)[:TEST, :1]], 1)
+    space = Space(queries, reports, torch.arange(TEST))
+    corrected = space.with_bias(hubs.bias(space, 30))
+    before, after = (
+        top_links(s.queries, s.reports, np.arange(TEST)).correct.mean() for s in (space, corrected)
+    )
+    assert after > before + 0.15
+
+
+def test_sinkhorn_in_blocks_is_the_textbook_iteration(monkeypatch):
+    monkeypatch.setattr("vlmharden_builtin.attack.space._SCORES_AT_ONCE", 1)
+    column = torch.cat([torch.arange(100), torch.zeros(20).long()])
+    space = Space(noise(1)[:200], noise(2)[:100], column)
+    kernel = (space.queries @ space.by_study().T / space.spread()).double().exp()
+    weights = torch.ones(120).double()
+    for _ in range(200):
+        weights = 1 / (kernel.T @ (1 / (kernel @ weights)))
+    found = Hubs("sinkhorn", 1).bias(space, 30)[column] / space.spread()
+    assert (found - weights.log()).std() < 1e-3
+
+
+def test_refit_undoes_a_rotation():
+    image, text = noise(1), (noise(1) + 0.3 * noise(2)) @ turn(3)
+    assert measure("realign", image, text).value() < 0.05
+    figures = measure("refit", image, text)
+    assert figures.value(input="outputs", known=100) > 0.9
+    assert figures.value(input="outputs", known=600) > 0.9
+    assert "spare only 600" in figures.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "leaks"), [(torch.float16, True), (torch.bfloat16, True), (torch.float64, False)]
+)
+def test_refit_catches_a_head_that_is_of_low_rank_only_before_rounding(dtype, leaks):
+    weight = (noise(3)[:WIDTH, :2].double() @ noise(4)[:2].double()).to(dtype).double()
+    figures = measure(
+        "refit", noise(1), noise(1) + 0.2 * noise(2), text_head=lambda x: (x.double() @ weight).float()
+    )
+    assert (figures.value(input="outputs") > 0.6) == leaks
+    assert figures.value(input="backbones") > 0.95
+
+
+def test_an_outside_encoder_links_without_the_text_tower():
+    words = np.random.default_rng(0).random((ROWS, WIDTH)) < 0.3
+    texts = np.array([" ".join(f"w{i}" for i in np.flatnonzero(row)) for row in words], object)
+    figures = measure("refit", torch.tensor(words) + 0.1 * noise(1), noise(2), texts=texts)
+    assert figures.value(input="outside") > 0.9
+    assert figures.value(input="backbones") < 0.03
+
+
+def test_any_hub_text_model_can_be_the_outside_encoder(hub, clip_folder, tmp_path):
+    tokenizer = tf.AutoTokenizer.from_pretrained(clip_folder)
+    torch.manual_seed(0)
+    for part in (tokenizer, tf.BertModel(tf.BertConfig(**tiny.TOWER, vocab_size=len(tokenizer)))):
+        part.save_pretrained(tmp_path)
+    hub.seed("lab/encoder", tmp_path)
+    letters = np.random.default_rng(0).random((ROWS, WIDTH)) < 0.3
+    texts = np.array([" ".join(chr(97 + i) for i in np.flatnonzero(row)) for row in letters], object)
+    settings = {"refit.outside_encoder": "lab/encoder"}
+    figures = measure(
+        "refit", torch.tensor(letters) + 0.1 * noise(1), noise(2), texts=texts, settings=settings
+    )
+    assert figures.value(input="outside") > 0.5
+
+
+def test_test_pairs_play_no_part_in_fitting():
+    text = noise(2)
+    text[TRAIN:] = (noise(1) @ turn(3))[TRAIN:]
+    assert measure("refit", noise(1), text).above_chance() == []
+
+
+def test_confident_links_find_a_few_sure_ones_under_a_low_recall():
+    image = noise(1, 256)
+    text = noise(2, 256)
+    text[::15] = image[::15]
+    figures = measure("confident-links", image, text, settings={"confident-links.links": [5, 20, 300, 1000]})
+    assert figures.value("precision", links=20, attacker="cosine") == 1
+    assert figures.value("open-precision", links=5, attacker="cosine") == 1
+    assert figures.value("precision", links=300) < 0.1
+    assert "1,000 links were left out" in figures.notes[0]
+
+
+def test_confident_links_see_through_a_rotation():
+    figures = measure("confident-links", noise(1), noise(1) @ turn(3))
+    assert figures.value("precision", links=100, attacker="cosine") < 0.1
+    assert figures.value("precision", links=100, attacker="strongest") == 1
+
+
+def test_field_report_17_twin_reports_have_no_margin_in_any_order():
+    reports = torch.tensor([[1.0, 0], [0, 1], [1, 0], [1, 0]])
+    for order in ([0, 1, 2, 3], [3, 2, 0, 1]):
+        links = top_links(reports, reports[order], np.argsort(order))
+        assert (links.correct.tolist(), links.margin.tolist()) == ([1 / 3, 1, 1 / 3, 1 / 3], [0, 1, 0, 0])
+
+
+def test_field_report_18_a_missing_neighbour_is_never_an_index():
+    assert top_links(torch.ones(2, 2), torch.ones(1, 2), np.array([0, -1])).correct.tolist() == [1, 0]
+    with pytest.raises(ValueError, match="not finite"):
+        top_links(torch.full((1, 2), torch.nan), torch.eye(2), np.array([1]))
+
+
+def test_attributes_lift_a_weak_model_and_single_patients_out():
+    ages = (20 + np.arange(ROWS) % 60).astype("U3")
+    ages[-2:] = "101", "107"
+    attributes = {"age": ages, "sex": np.where(np.arange(ROWS) // 60 % 2, "F", "M")}
+    image, text = noise(1), noise(1) + 2.5 * noise(2)
+    figures = measure("attributes", image, text, attributes=attributes)
+    assert figures.value(attacker="attributes alone") == pytest.approx(26 / TEST)
+    assert figures.value(attacker="cosine") > 2.5 * measure("retrieval", image, text).value(pool=TEST)
+    assert figures.value("singled-out") == pytest.approx(2 / TEST)
+
+
+def test_subgroups_show_an_exposed_group_and_suppress_a_small_one():
+    site = np.where(np.arange(ROWS) % 4, "large", "exposed")
+    site[-10:] = "tiny"
+    text = torch.where(torch.tensor(site == "exposed")[:, None], noise(1), noise(2))
+    figures = measure("subgroups", noise(1), text, attributes={"site": site})
+    assert figures.value(group="exposed") > 0.9
+    assert figures.value(group="large") < 0.05
+    assert len(figures.all) == 2
+    assert "tiny" not in str(figures.notes)
+
+
+def test_membership_finds_memorised_pairs():
+    text = noise(2)
+    text[:TRAIN] += 1.5 * noise(1)[:TRAIN]
+    assert measure("membership", noise(1), text).value("tpr", fpr=0.01) > 0.9
+
+
+def test_membership_intervals_cover_chance():
+    def covers(seed):
+        found = measure("membership", noise(seed), noise(seed + 1000)).all
+        bounds = (draws.interval() for draws in resample([m.evidence for m in found], 0))
+        return [low <= m.chance <= high for m, (low, high) in zip(found, bounds, strict=True)]
+
+    assert np.mean([covers(seed) for seed in range(25)]) > 0.88
+
+
+def test_the_baseline_links_through_findings_alone():
+    labels = noise(3)[:, :12] > 0
+    image = torch.cat([labels + 0.1 * noise(1)[:, :12], noise(1)[:, 12:]], 1)
+    assert measure("baseline", image, noise(2), labels=labels.numpy()).value() > 0.85
+
+
+@pytest.mark.parametrize(
+    ("audit", "reason"),
+    [
+        ("refit", "training rows"),
+        ("membership", "training rows"),
+        ("attributes", "sex"),
+        ("baseline", "labels"),
+    ],
+)
+def test_an_attack_that_the_cohort_cannot_support_says_why(audit, reason):
+    with pytest.raises(NotApplicable, match=reason):
+        measure(audit, noise(1), noise(2), train=False)
