@@ -1,16 +1,25 @@
-"""A stand-in for the Hugging Face Hub on 127.0.0.1, for the real `huggingface_hub` client with Xet off."""
+"""A stand-in for the Hugging Face Hub on 127.0.0.1, for the real `huggingface_hub` client with Xet off.
 
+Run as a script, it serves by hand, from memory: see `--help`.
+"""
+
+import argparse
 import base64
 import hashlib
 import json
 import os
 import re
+import shlex
+import signal
+import subprocess
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import unquote, urlsplit
@@ -83,8 +92,8 @@ class LoopbackHub:
     user = "tester"
     token = "hf_loopbackSecretToken"
 
-    def __init__(self):
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+    def __init__(self, port=0):
+        self._server = _Server(("127.0.0.1", port), _Handler)
         self._server.hub = self
         self._lock = threading.RLock()
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -96,10 +105,6 @@ class LoopbackHub:
         from huggingface_hub.utils import disable_progress_bars
 
         assert self.url == constants.ENDPOINT
-        self.repos, self.blobs, self.requests, self._faults = {}, {}, [], []
-        self.access_token = {"role": "write"}
-        self.orgs = []
-        self._stopped = threading.Event()
         environment = {"HF_HUB_OFFLINE": "0", "HF_TOKEN": self.token, "HF_HUB_CACHE": str(cache)}
         with ExitStack() as stack:
             stack.enter_context(mock.patch.dict(os.environ, environment))
@@ -108,10 +113,22 @@ class LoopbackHub:
                 mock.patch("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
             )
             stack.enter_context(disable_progress_bars())
-            threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
-            stack.callback(self._server.shutdown)
-            stack.callback(self._stopped.set)
+            yield stack.enter_context(self.serving())
+
+    @contextmanager
+    def serving(self):
+        """Serve an empty Hub, and change nothing in this process."""
+        self.repos, self.blobs, self.requests, self._faults = {}, {}, [], []
+        self.access_token = {"role": "write"}
+        self.orgs = []
+        self.headers = {}
+        self._stopped = threading.Event()
+        threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
+        try:
             yield self
+        finally:
+            self._stopped.set()
+            self._server.shutdown()
 
     def close(self):
         self._server.server_close()
@@ -385,7 +402,7 @@ class _Handler(BaseHTTPRequestHandler):
         status, headers, body = reply
         with suppress(ConnectionError):  # Tests kill clients.
             self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
+            for name, value in (self.server.hub.headers | headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
             if self.command != "HEAD":
@@ -420,3 +437,39 @@ def _tree_entry(path, data):
     if path.endswith(LFS_SUFFIXES):
         entry["lfs"] = {"oid": _etag(path, data), "size": len(data), "pointerSize": 130}
     return entry
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=f"An empty Hub on 127.0.0.1, with you as {LoopbackHub.user}."
+    )
+    parser.add_argument("--port", type=int, default=0, help="default: a free one")
+    parser.add_argument("--seed", action="append", default=[], metavar="REPO=FOLDER", help="a public model")
+    parser.add_argument("command", nargs="*", help="after --, a command to run; without one, prints exports")
+    arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with LoopbackHub(arguments.port).serving() as hub, TemporaryDirectory() as home:
+        for repo_id, _, folder in (seed.partition("=") for seed in arguments.seed):
+            if not (folder and Path(folder).is_dir()):
+                parser.error(f"--seed {repo_id} names no folder")
+            hub.seed(repo_id, Path(folder))
+        environment = {
+            "HF_ENDPOINT": hub.url,
+            "HF_TOKEN": hub.token,
+            "HF_HOME": home,
+            "HF_HUB_CACHE": str(Path(home, "hub")),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "DISABLE_SAFETENSORS_CONVERSION": "1",
+            **{name: f"127.0.0.1,{os.getenv(name, '')}".rstrip(",") for name in ("NO_PROXY", "no_proxy")},
+        }
+        if arguments.command:
+            sys.exit(subprocess.call(arguments.command, env=os.environ | environment))
+        print("export", *(f"{name}={shlex.quote(value)}" for name, value in environment.items()), flush=True)
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+
+
+if __name__ == "__main__":
+    main()

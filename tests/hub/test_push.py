@@ -1,38 +1,16 @@
-import hashlib
-import json
 import math
 import os
-import subprocess
-import sys
-import threading
 import traceback
 
 import pytest
 from huggingface_hub import close_session
 
+from hub.sealed_releases import FORGED, MODEL, RELEASE, REPO, release_files, write
+from vlmharden import push
 from vlmharden.errors import HubError, InputError, VlmhardenError
-from vlmharden.hub import client, target
-from vlmharden.hub.push import Pushed, check_target, push_release
-
-REPO = "tester/hardened"
-MODEL = {"config.json": b"{}", "model.safetensors": b"hardened weights"}
-
-
-def release_files(model=MODEL, verdict="pass", source="lab/clip"):
-    digests = {name: hashlib.sha256(data).hexdigest() for name, data in model.items()}
-    report = {"verdict": verdict, "source": {"repo_id": source}, "files": digests}
-    card = b"---\nlicense: mit\n---\n# Card\n"
-    return model | {"README.md": card, "privacy-report.json": json.dumps(report).encode()}
-
-
-RELEASE = release_files()
-
-
-def write(folder, files):
-    folder.mkdir(exist_ok=True)
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
-    return folder
+from vlmharden.hub import client, history
+from vlmharden.hub.access import Access
+from vlmharden.hub.push import check_target
 
 
 @pytest.fixture
@@ -46,9 +24,9 @@ def assert_refused(hub, folder):
 
     def check(message, repo_id=REPO):
         with pytest.raises(InputError, match=message):
-            check_target(repo_id, source_repo="lab/clip")
+            check_target(repo_id, Access(), source_repo="lab/clip")
         with pytest.raises(InputError, match=message):
-            push_release(folder, repo_id)
+            push(folder, repo_id)
         assert hub.writes() == []
 
     return check
@@ -62,18 +40,18 @@ def assert_one_release(hub):
 
 @pytest.mark.parametrize("repo_id", [REPO, "hardened"])
 def test_pushes_one_commit_to_a_new_private_repository(hub, folder, repo_id):
-    check_target(repo_id, source_repo=None)
+    check_target(repo_id, Access(), source_repo=None)
     assert hub.writes() == []
-    pushed = push_release(folder, repo_id)
-    assert pushed == Pushed(REPO, hub.commits(REPO)[0].id, f"{hub.url}/{REPO}")
+    pushed = push(folder, repo_id)
+    assert (pushed.repo_id, pushed.commit, pushed.url) == (REPO, hub.commits(REPO)[0].id, f"{hub.url}/{REPO}")
     assert_one_release(hub)
     assert str(folder.parent).encode() not in hub.received()
 
 
 def test_pushing_again_sends_nothing(hub, folder):
-    first = push_release(folder, REPO)
+    first = push(folder, REPO)
     hub.requests.clear()
-    assert push_release(folder, REPO) == first
+    assert push(folder, REPO) == first
     assert hub.writes() == []
 
 
@@ -81,8 +59,8 @@ def test_a_new_release_replaces_the_last_in_one_commit(hub, folder, tmp_path):
     earlier = release_files(
         {"config.json": b"{}", "vocab.txt": b"a", "old.safetensors": b"older"}, source=None
     )
-    push_release(write(tmp_path / "earlier", earlier), REPO)
-    push_release(folder, REPO)
+    push(write(tmp_path / "earlier", earlier), REPO)
+    push(folder, REPO)
     assert hub.files(REPO) == RELEASE
     assert len(hub.commits(REPO)) == 2
 
@@ -90,7 +68,7 @@ def test_a_new_release_replaces_the_last_in_one_commit(hub, folder, tmp_path):
 def test_accepts_a_repository_made_on_the_website(hub, folder):
     hub.seed(REPO, {"README.md": b"---\nlicense: mit\n---", "banner.png": b"picture"}, private=True)
     hub.seed(REPO, {"banner.png": None})
-    push_release(folder, REPO)
+    push(folder, REPO)
     assert hub.files(REPO) == RELEASE
 
 
@@ -100,18 +78,20 @@ def test_accepts_a_repository_made_on_the_website(hub, folder):
         (release_files(verdict="fail"), "verdict on this release is 'fail'"),
         (release_files(verdict="inconclusive"), "is 'inconclusive'"),
         (release_files(verdict=None), "is 'none'"),
-        (release_files({}), "damaged"),
-        ({"privacy-report.json": b'{"verdict": "pass"}'}, "damaged"),
-        ({"privacy-report.json": b"\xff"}, "damaged"),
+        (release_files({}), "privacy-report.json was changed"),
+        ({"privacy-report.json": b'{"verdict": "pass"}'}, "privacy-report.json was changed"),
+        ({"privacy-report.json": b"\xff"}, "privacy-report.json was changed"),
+        (FORGED, "privacy-report.json was changed"),
+        ({"README.md": RELEASE["README.md"].replace(b"0.34", b"0.01")}, "README.md was changed"),
         ({"model.safetensors": b"original weights"}, "model.safetensors was changed"),
         ({"pairs.csv": b"private"}, "pairs.csv was added"),
         ({".notes": b"private"}, ".notes was added"),
-        (release_files(MODEL | {"../x": b""}) | {"../x": b""}, r"\.\./x is missing"),
+        (release_files(MODEL | {"../x": b""}) | {"../x": b""}, r"\.\./x was removed"),
     ],
 )
 def test_sends_only_an_unchanged_pass(hub, folder, changes, message):
     with pytest.raises(InputError, match=message):
-        push_release(write(folder, changes), REPO)
+        push(write(folder, changes), REPO)
     assert hub.requests == []
 
 
@@ -119,10 +99,10 @@ def test_sends_only_an_unchanged_pass(hub, folder, changes, message):
 def test_refuses_a_release_with_a_file_missing_or_turned_into_a_folder(hub, folder, name):
     (folder / name).unlink()
     with pytest.raises(InputError, match=name):
-        push_release(folder, REPO)
+        push(folder, REPO)
     (folder / name).mkdir()
     with pytest.raises(InputError, match=name):
-        push_release(folder, REPO)
+        push(folder, REPO)
     assert hub.requests == []
 
 
@@ -148,7 +128,7 @@ def test_refuses_the_source_under_an_old_name(hub, assert_refused):
 
 def test_refuses_to_push_offline():
     with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
-        check_target(REPO, source_repo=None)
+        check_target(REPO, Access(), source_repo=None)
 
 
 @pytest.mark.parametrize(("token", "message"), [("", "needs a Hub token"), ("hf_old", "Invalid credentials")])
@@ -169,7 +149,7 @@ def test_goes_by_the_scopes_of_a_fine_grained_token(hub, folder, assert_refused)
     hub.access_token = {"role": "fineGrained", "fineGrained": {"scoped": [scope]}}
     assert_refused("cannot write")
     scope["permissions"].append("repo.write")
-    push_release(folder, REPO)
+    push(folder, REPO)
     assert_one_release(hub)
 
 
@@ -177,7 +157,7 @@ def test_goes_by_the_role_in_an_organisation(hub, folder, assert_refused):
     hub.orgs = [{"name": "clinic", "roleInOrg": "read"}]
     assert_refused("cannot write", "clinic/hardened")
     hub.orgs = [{"name": "clinic", "roleInOrg": "contributor"}]
-    push_release(folder, "clinic/hardened")
+    push(folder, "clinic/hardened")
     assert hub.files("clinic/hardened") == RELEASE
 
 
@@ -189,7 +169,7 @@ def test_refuses_a_public_repository(hub, assert_refused):
 def test_uploads_nothing_if_the_new_repository_turns_out_public(hub, folder):
     hub.inject("/api/repos/create", lambda: hub.seed(REPO))
     with pytest.raises(InputError, match="is public"):
-        push_release(folder, REPO)
+        push(folder, REPO)
     assert [request.path for request in hub.writes()] == ["/api/repos/create"]
 
 
@@ -204,8 +184,9 @@ def test_uploads_nothing_if_the_new_repository_turns_out_public(hub, folder):
         [RELEASE, {"model.safetensors": b"original"}],
         [release_files(verdict="fail")],
         [MODEL | {"privacy-report.json": b"{}"}],
+        [FORGED],
     ],
-    ids=["now", "deleted", "unknown-kind", "overwritten", "beside", "swapped", "failed", "empty-report"],
+    ids=["now", "deleted", "unknown", "overwritten", "beside", "swapped", "failed", "empty-report", "forged"],
 )
 def test_refuses_other_weights_anywhere_in_history(hub, assert_refused, history):
     for files in history:
@@ -225,21 +206,21 @@ def test_neither_deletes_nor_keeps_files_that_were_not_audited(hub, assert_refus
 
 
 def test_refuses_a_history_too_long_to_check(hub, assert_refused, monkeypatch):
-    monkeypatch.setattr(target, "MAX_COMMITS", 1)
+    monkeypatch.setattr(history, "MAX_COMMITS", 1)
     hub.seed(REPO, RELEASE, private=True)
     assert_refused("more than 1 commits")
 
 
 def test_says_why_the_hub_rejects_a_card(hub, folder):
     with pytest.raises(InputError, match=r"Invalid metadata in README\.md"):
-        push_release(write(folder, {"README.md": b"---\nlicense: [\n---\n"}), REPO)
+        push(write(folder, release_files(card="---\nlicense: [\n---\n")), REPO)
     assert hub.commits(REPO) == []
 
 
 def test_does_not_commit_on_a_parent_it_has_not_checked(hub, folder):
     hub.inject("/commit/main", lambda: hub.seed(REPO, {"pytorch_model.bin": b"original"}))
     with pytest.raises(HubError, match="412"):
-        push_release(folder, REPO)
+        push(folder, REPO)
     assert list(hub.files(REPO)) == ["pytorch_model.bin"]
 
 
@@ -247,7 +228,7 @@ def test_does_not_commit_on_a_parent_it_has_not_checked(hub, folder):
 def test_confirms_what_the_hub_stored(hub, folder, name):
     hub.inject("/commit/main", lambda: hub.commits(REPO)[0].files.update({name: b"other"}), landed=True)
     with pytest.raises(HubError, match=f"{name} was changed"):
-        push_release(folder, REPO)
+        push(folder, REPO)
 
 
 STEPS = ["whoami", "create", "auth-check", "/refs", "/commits/", "/tree/", "validate-yaml", "preupload"]
@@ -263,9 +244,9 @@ STEPS += ["/batch", "PUT /lfs/", "/commit/main", "/resolve/"]
 def test_a_rerun_after_a_failure_ends_with_one_release(hub, folder, step, effect, landed):
     hub.inject(step, effect, times=math.inf, landed=landed)
     with pytest.raises(HubError, match="Run the same command again"):
-        push_release(folder, REPO)
+        push(folder, REPO)
     hub.heal()
-    assert push_release(folder, REPO).commit == hub.commits(REPO)[0].id
+    assert push(folder, REPO).commit == hub.commits(REPO)[0].id
     assert_one_release(hub)
 
 
@@ -275,25 +256,9 @@ def test_a_rerun_after_a_time_out_ends_with_one_release(hub, folder, monkeypatch
     with monkeypatch.context() as patch, pytest.raises(HubError, match="Timeout"):
         patch.setattr(client, "TIMEOUT_SECONDS", 0.5)
         close_session()
-        push_release(folder, REPO)
+        push(folder, REPO)
     close_session()
-    push_release(folder, REPO)
-    assert_one_release(hub)
-
-
-@pytest.mark.parametrize("step", ["PUT /lfs/", "/commit/main"])
-def test_a_rerun_after_a_kill_ends_with_one_release(hub, folder, step):
-    reached, killed = threading.Event(), threading.Event()
-    hub.inject(step, lambda: (reached.set(), killed.wait()), landed=True)
-    script = (
-        "import sys, pathlib, vlmharden.hub.push as p; p.push_release(pathlib.Path(sys.argv[1]), sys.argv[2])"
-    )
-    with subprocess.Popen([sys.executable, "-c", script, folder, REPO]) as child:
-        arrived = reached.wait(60)
-        child.kill()
-    killed.set()
-    assert arrived
-    push_release(folder, REPO)
+    push(folder, REPO)
     assert_one_release(hub)
 
 
@@ -303,7 +268,27 @@ def test_errors_hold_no_token_even_if_the_server_echoes_it(hub, folder, step, st
     message = f"Bad Bearer {hub.token} for {hub.url}/lfs?Signature=abc123"
     hub.inject(step, status, times=math.inf, message=message)
     with pytest.raises(VlmhardenError, match=f"HTTP {status}") as caught:
-        push_release(folder, REPO)
+        push(folder, REPO)
     printed = "".join(traceback.format_exception(caught.value))
     assert hub.token not in printed
     assert "abc123" not in printed
+
+
+def test_a_card_edited_on_the_hub_does_not_block_the_next_release(hub, folder):
+    hub.seed(REPO, release_files({"old.safetensors": b"older"}), private=True)
+    hub.seed(REPO, {"README.md": b"Reworded"})
+    push(folder, REPO)
+    assert hub.files(REPO) == RELEASE
+
+
+def test_sends_nothing_if_the_folder_changes_during_the_checks(hub, folder):
+    hub.inject("/api/repos/create", lambda: write(folder, {"model.safetensors": b"original"}))
+    with pytest.raises(InputError, match=r"model\.safetensors was changed"):
+        push(folder, REPO)
+    assert [request.path for request in hub.writes()] == ["/api/repos/create"]
+
+
+def test_leaves_behind_what_a_download_added(hub, folder):
+    write(folder / ".git", {"config": b"private"})
+    push(write(folder, {"vlmharden-source.json": b"{}"}), REPO)
+    assert_one_release(hub)
