@@ -21,7 +21,7 @@ def release_files(model=MODEL, verdict="pass", weights="fail", source="lab/clip"
         "source": {"repo_id": source},
         "reading": {"test": {}},
         "files": {name: sha256(data) for name, data in model.items()},
-        "views": {"README.md": sha256(card.encode()), "report.html": sha256(PAGE)},
+        "rendered": {"README.md": sha256(card.encode()), "report.html": sha256(PAGE)},
     }
     record = json.dumps(report | fields).encode()
     sealed = f"{card}\nSHA-256 of `privacy-report.json`: `{sha256(record)}`\n"

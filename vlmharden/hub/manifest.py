@@ -30,7 +30,7 @@ class Manifest(BaseModel):
     source_repo: str | None = Field(validation_alias=AliasPath("source", "repo_id"))
     reading: dict[str, dict[str, Any]]
     files: dict[str, str] = Field(min_length=1)
-    views: dict[str, str]
+    rendered: dict[str, str]
 
     @classmethod
     def parse(cls, report: bytes) -> Self | None:
@@ -47,7 +47,7 @@ class Manifest(BaseModel):
 def write_sealed(report: Report, folder: Path, *, card: str, page: str) -> Report:
     """Writes the card, the page and both copies of the report into a release folder."""
     report = report.model_copy(
-        update={"views": {CARD: digest(card.encode()), output.PAGE: digest(page.encode())}}
+        update={"rendered": {CARD: digest(card.encode()), output.PAGE: digest(page.encode())}}
     )
     record = report.model_dump_json(indent=1).encode()
     (folder / output.MODEL / CARD).write_bytes(card.encode() + _SEAL % digest(record).encode())

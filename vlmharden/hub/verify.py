@@ -124,15 +124,15 @@ def _compare(
         )
 
     # With no readable report, nothing can be said of the other files. No file has the digest "none".
-    views = manifest.views if manifest else dict.fromkeys((CARD, output.PAGE))
+    rendered = manifest.rendered if manifest else dict.fromkeys((CARD, output.PAGE))
     listed = manifest.files if manifest else dict.fromkeys(set(names) - {CARD, REPORT})
     record = (seal or digest(reports[0])) if manifest else "none"
     found = {name: digest_of(name) if listed.get(name) or name in (CARD, REPORT) else "" for name in names}
     card = {CARD: digest(text) if seal else "unsealed"} if CARD in names else {}
-    changes = differences({**listed, CARD: views.get(CARD, "none"), REPORT: record}, found | card)
+    changes = differences({**listed, CARD: rendered.get(CARD, "none"), REPORT: record}, found | card)
     if beside:
         changes = {f"{output.MODEL}/{name}": how for name, how in changes.items()} | differences(
-            {output.REPORT: seal or record, output.PAGE: views.get(output.PAGE, "none")},
+            {output.REPORT: seal or record, output.PAGE: rendered.get(output.PAGE, "none")},
             {name: digest(data) for name, data in beside.items() if data is not None},
         )
     return Verification(changes, dict(sorted(found.items())), manifest)

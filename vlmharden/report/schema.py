@@ -140,7 +140,7 @@ class Report(Record):
     """How each cohort was read and split."""
     files: dict[str, str]
     """The SHA-256 of every file in the model folder but the card and this report."""
-    views: dict[str, str] = Field(default_factory=dict)
+    rendered: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 of a release's page, and of its card up to the last line, which holds this report's."""
     settings: dict[str, dict[str, Any]]
     versions: dict[str, str]
