@@ -1,0 +1,93 @@
+"""From files to cached features, against the stock encoders alone on inputs that are already prepared.
+
+The target is judged against the stock encoders. vlmharden's are faster on some processors, so each row also
+gives their own bare time: what remains is reading, hashing, decoding, resizing and caching.
+"""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.common import Row, seconds
+from benchmarks.plain_script import BATCH, Stock, batches
+from benchmarks.radiographs import mixed_reports, model_folder, read_rows, write_pairs
+from vlmharden.checkpoint.towers import Tower
+from vlmharden.features.encoder import Encoded
+from vlmharden.features.image_files import ImageFiles
+from vlmharden.features.precision import Runner
+from vlmharden.stages.inputs import load_cohorts
+from vlmharden.stages.session import Session
+
+
+def run(quick: bool) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        folder = model_folder(scratch, quick)
+        session = Session(cache=scratch / "cache", device="cpu", quiet=True)
+        checkpoint, stock = session.load_checkpoint(folder), Stock(folder)
+        for kind in ("JPEG", "PNG", "DICOM"):
+            table = write_pairs(scratch / kind, 8 if quick else 2 * BATCH, kind, quick)
+            paths = [table.parent / row["image"] for row in read_rows(table)]
+            pixels = [stock.pixels(batch) for batch in batches(paths)]
+            megabytes = np.mean([path.stat().st_size for path in paths]) / 1e6
+            yield _compare(
+                f"{len(paths)} {kind} images of {megabytes:.1f} MB",
+                checkpoint.image,
+                partial(_images, session, checkpoint.image, table),
+                (stock.image_encoder, pixels),
+                [list(batch) for batch in pixels],
+            )
+
+        texts = list(mixed_reports(scratch / "reports", 20 if quick else 200))
+        distinct = sorted(set(texts), key=len)
+        groups = batches(distinct, 2 * BATCH)
+        yield _compare(
+            f"{len(texts)} reports, {len(distinct)} distinct",
+            checkpoint.text,
+            lambda: session.encoder.texts(checkpoint.text, texts),
+            (stock.text_encoder, [stock.tokens(group) for group in groups]),
+            [[tokens.ids for tokens in checkpoint.text.tokenize(group)] for group in groups],
+            rows=[texts.index(text) for text in distinct],
+        )
+
+
+def _images(session: Session, tower: Any, table: Path) -> Encoded:
+    (cohort,) = load_cohorts(session, table, session.settings.cohort).values()
+    return session.encoder.images(tower, ImageFiles(cohort, np.arange(len(cohort))))
+
+
+def _compare(
+    work: str,
+    tower: Tower,
+    embed: Callable[[], Encoded],
+    stock: tuple[Callable[[Any], torch.Tensor], list[Any]],
+    prepared: list[list[Any]],
+    rows: list[int] | slice = slice(None),
+) -> Row:
+    (encoder, inputs), backbone = stock, Runner(tower, torch.device("cpu"), None)
+    backbone(prepared[0][:2])  # Reads the weights from disk, which would count against whoever came first.
+    encoder(inputs[-1][:2] if isinstance(inputs[-1], torch.Tensor) else inputs[-1])
+    own = seconds(lambda: [backbone(batch) for batch in prepared])
+    ours, encoded = _timed(embed)
+    bare, expected = _timed(lambda: torch.cat([encoder(batch) for batch in inputs]))
+    cosine = float(torch.cosine_similarity(tower.head(encoded.dense()[rows]), expected).min())
+    return Row(
+        "Embedding",
+        work,
+        f"{ours:.1f} s, of which its encoder alone takes {own:.1f} s; least cosine {cosine:.5f}",
+        f"bare stock encoder: {bare:.1f} s",
+        "within 10%, cosine at least 0.999",
+        ours <= 1.1 * bare and cosine >= 0.999,
+    )
+
+
+def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
