@@ -25,7 +25,7 @@ class Embedded:
     """Rows left out for their image."""
     new_images: int
     new_texts: int
-    """Distinct inputs that the cache lacked."""
+    """Distinct inputs that were added to the cache."""
 
 
 def embed(

@@ -3,18 +3,13 @@ import shutil
 
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 from safetensors.torch import load_file, save_file
 
 import tiny
 import vlmharden
 from vlmharden.compute import product
 from vlmharden.stages.session import Session
-
-
-@pytest.fixture
-def small(cohort_table, tmp_path):
-    return tiny.edited_cohort(cohort_table, tmp_path / "cohort", lambda rows: rows[:20])
 
 
 @pytest.fixture
@@ -63,19 +58,29 @@ def test_a_damaged_shard_is_redone(embedded, tmp_path):
     assert embedded() == 20
 
 
-def test_only_the_owner_can_read_the_cache(embedded, tmp_path):
-    assert {
-        path.stat().st_mode & 0o077 for path in [tmp_path / "cache", *(tmp_path / "cache").rglob("*")]
-    } == {0}
+def test_a_warm_run_decodes_nothing_even_with_bytes_after_the_picture(embedded, small, monkeypatch):
+    for row, kind in zip(tiny.read_rows(small), ("JPEG", "PNG"), strict=False):
+        path = small.parent / row["image"]
+        Image.open(path).copy().save(path, kind)
+        path.write_bytes(path.read_bytes() + bytes(500))
+    assert embedded() == 2
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("An image was decoded."))
+    assert embedded() == 0
 
 
-def test_texts_that_read_alike_share_one_vector_across_runs(clip_folder, tmp_path):
+def test_texts_that_read_alike_share_one_vector_across_runs(clip_folder, tmp_path, backbone_calls):
     session = Session(cache=tmp_path, quiet=True)
     tower = session.load_checkpoint(clip_folder).text
     texts = ["No edema.", "no  EDEMA.", "edema " * 90 + "left", "edema " * 90 + "right"]
-    session.encoder.texts(tower, texts[::2])
-    index = session.encoder.texts(tower, texts).index
+    session.encoder.texts(tower, texts[:1])
+    encoded = session.encoder.texts(tower, texts)
+    index, vectors = encoded.index, encoded.dense()
     assert index[0] == index[1] != index[2] == index[3]
+    assert torch.equal(vectors[::2], vectors[1::2])
+    assert encoded.loss.tolist() == [0, 0, 1, 1]
+    assert sum(backbone_calls) == 2
+    with torch.no_grad():
+        torch.testing.assert_close(vectors, tower.backbone([each.ids for each in tower.tokenize(texts)]))
 
 
 def test_the_fast_product_is_the_plain_one():

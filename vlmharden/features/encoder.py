@@ -61,7 +61,7 @@ class Encoder:
         return self._encode(tower, _text_keys(texts), partial(self.cache_texts, tower, texts, what))
 
     def cache_images(self, tower: ImageTower, files: ImageFiles, what: str) -> int:
-        """Fills the cache and keeps nothing. Returns how many distinct inputs it lacked."""
+        """Fills the cache and keeps nothing. Returns how many distinct inputs were added."""
 
         def embed(cache: TowerCache, missing: Indices) -> None:
             with self._bar(what, len(missing)) as advance:
@@ -69,7 +69,7 @@ class Encoder:
 
         lacking = self._fill(tower, files.keys, embed)
         files.share_faults(self._team)
-        return lacking
+        return lacking - len(np.unique(files.keys[files.skipped]))
 
     def cache_texts(self, tower: TextTower, texts: Sequence[str], what: str) -> int:
         """As `cache_images`. Of texts with equal tokens, in any run, one goes through the backbone."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from copy import copy
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from vlmharden.cohort.cohort import Cohort
@@ -63,6 +64,10 @@ class ImageFiles:
         self.keys = np.concatenate(team.gather(self.keys[share]))
         self.is_dicom = np.concatenate(team.gather(self.is_dicom[share]))
         self.share_faults(team)
+
+    @property
+    def skipped(self) -> NDArray[np.bool_]:
+        return np.isin(self.rows, list(self._cohort.skipped))
 
     def share_faults(self, team: Team) -> None:
         """Has the cohort skip what any member of the team has found faulty."""
