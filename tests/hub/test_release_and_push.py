@@ -9,7 +9,7 @@ from vlmharden.cohort import load
 from vlmharden.stages import inputs
 
 WEIGHTS = ["--set", "gate.threat=weights"]
-QUICK = {**tiny.LENIENT, "dp-head.steps": 5, "dp-head.negatives": 16}
+QUICK = {**tiny.LENIENT, "gate.min_reduction": False, "dp-head.steps": 5, "dp-head.negatives": 16}
 
 
 @pytest.fixture
