@@ -1,3 +1,6 @@
+from .authoring.scaffold import new_plugin as new_plugin
+from .authoring.sections import list_plugins as list_plugins
+from .authoring.settings_file import init as init
 from .checking import CohortCheck as CohortCheck
 from .checking import check as check
 from .checkpoint.checkpoint import BlankText as BlankText

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from vlmharden import __version__
-from vlmharden.cli import checking, comparing, embedding, publishing, pulling, releasing
+from vlmharden.cli import authoring, checking, comparing, embedding, publishing, pulling, releasing
 from vlmharden.cli.exits import EXIT_BAD_INPUT, EXIT_ERROR
 from vlmharden.errors import HubError, VlmhardenError
 
@@ -41,5 +41,8 @@ for _command in (
     comparing.compare,
     publishing.push,
     publishing.verify,
+    authoring.init,
+    authoring.list_plugins,
+    authoring.new_plugin,
 ):
     main.add_command(_command)

@@ -80,7 +80,16 @@ mitigations = click.option(
     callback=_names,
     help="Replaces the default mitigation. Repeat to chain several.",
 )
+plugins = click.option(
+    "--plugin",
+    "plugins",
+    type=PATH,
+    multiple=True,
+    metavar="FILE.py",
+    help="Runs this file, and adds its plugins to the installed ones. Repeatable.",
+)
 settings = together(
+    plugins,
     click.option("--config", type=PATH, metavar="FILE", help="A TOML file of settings."),
     click.option(
         "--set",

@@ -34,7 +34,7 @@ class Choices(TypedDict, total=False):
     device: str | None
     cache: PathLike | None
     plugins: Sequence[object]
-    """Modules or objects with hooks, beyond the installed ones."""
+    """Paths of Python files, or modules or objects with hooks, beyond the installed ones."""
     synthetic: bool
     """Marks the report and the card as being about invented data."""
     quiet: bool
@@ -54,7 +54,7 @@ class Session:
         given: Mapping[str, Any] = choices
         overrides = {key: given[name] for name, key in _SHORTHANDS.items() if given.get(name) is not None}
         config = choices.get("config")
-        self.registry = Registry(*choices.get("plugins", ()))
+        self.registry = Registry(choices.get("plugins", ()))
         self.settings = load_settings(
             {name: plugin.options_model() for name, plugin in self.registry.classes.items()},
             None if config is None else Path(config),
