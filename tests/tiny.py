@@ -99,17 +99,8 @@ def pairs(records, image, text, head=None):
 def plugin(*classes):
     """An object with the hooks that register these audits and mitigations."""
 
-    class Hooks:
-        @vlmharden.hookimpl
-        def register_audits(self, register):
-            for each in classes:
-                if issubclass(each, vlmharden.Audit):
-                    register(each)
-
-        @vlmharden.hookimpl
-        def register_mitigations(self, register):
-            for each in classes:
-                if issubclass(each, vlmharden.Mitigation):
-                    register(each)
-
-    return Hooks()
+    hooks = {}
+    for name, kind in (("register_audits", vlmharden.Audit), ("register_mitigations", vlmharden.Mitigation)):
+        if own := [each for each in classes if issubclass(each, kind)]:
+            hooks[name] = vlmharden.hookimpl(lambda self, register, own=own: list(map(register, own)))
+    return type("Hooks", (), hooks)()

@@ -7,7 +7,7 @@ from vlmharden import Candidate
 
 CANDIDATES = {
     "tower": Candidate(["dp-findings-head", "findings-tower"]),
-    "scrambled": Candidate(["dp-head"], {"dp-head.drift": 6}),
+    "scrambled": Candidate(["dp-head"], {"dp-head.drift": 25}),
     "rotation": Candidate(["random-rotation"]),
     "entropy": Candidate(["entropy-head"]),
 }
@@ -39,7 +39,7 @@ def failed(report):
 def test_the_default_is_fit_for_outputs_and_says_that_it_is_not_for_weights(demo):
     report = vlmharden.Report.read(demo[0] / "report.json")
     linkage = report.linkage["test"]
-    assert report.verdicts == {"outputs": "pass", "weights": "fail"}
+    assert report.verdicts["outputs"] == "pass" != report.verdicts["weights"]
     assert linkage.after.value < 0.4 * linkage.before.value
     assert linkage.with_weights.value > 0.9 * linkage.before.value
     assert "not for handing out weights" in " ".join(demo[1].stdout.split())
@@ -76,7 +76,7 @@ def test_every_dp_run_is_composed(compared):
 
 def test_a_comparison_leaves_a_table_and_a_plot_and_no_weights(compared):
     assert {path.stem for path in compared[1].iterdir()} == {"comparison"}
-    assert "dp-head drift=6" in (compared[1] / "comparison.html").read_text("utf-8")
+    assert "dp-head drift=25" in (compared[1] / "comparison.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

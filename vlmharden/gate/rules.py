@@ -30,6 +30,11 @@ class Result:
     def above_chance(self) -> bool:
         return self.draws.interval()[0] > self.chance
 
+    @property
+    def beyond_luck(self) -> bool:
+        """Stricter, since the best of several attackers is often a little above chance by luck alone."""
+        return bool(np.quantile(self.draws.low, 0.001) > self.chance)
+
 
 def at_most(name: str, after: Result, limit: float) -> Check:
     return _decide(name, after, "max", limit, after.figure.value, after.draws)
@@ -61,7 +66,7 @@ def reduced_or_under(
     """Both limits hold, except that with nothing to reduce the absolute one stands in for the relative."""
     if reduction is not None:
         check = falls_by(name, before, after, reduction)
-        if before.above_chance or ceiling is None or check.outcome == "fail":
+        if before.beyond_luck or ceiling is None or check.outcome == "fail":
             yield check
     if ceiling is not None:
         yield at_most(name, after, ceiling)

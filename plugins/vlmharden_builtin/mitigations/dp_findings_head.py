@@ -63,6 +63,7 @@ class DpFindingsHead(Mitigation):
 
     name = "dp-findings-head"
     privacy = "dp"
+    gives_up = "Free text and undeclared findings no longer work: the text side keeps only what was declared."
     options: DpFindingsHeadOptions
 
     def check(self, outline: Outline) -> None:

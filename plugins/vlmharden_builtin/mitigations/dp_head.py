@@ -24,7 +24,7 @@ from vlmharden_builtin.mitigations.sentences import public_sentences
 class DpHeadOptions(DpOptions):
     learning_rate: float | None = Field(None, gt=0)
     """Adam's step size. By default it follows from `drift`."""
-    drift: float = Field(0.3, gt=0)
+    drift: float = Field(1.0, gt=0)
     """How far noise alone would move a projection, as a share of its size."""
     clip_norm: float = Field(1.0, gt=0)
     """The bound on one patient's gradient."""

@@ -25,6 +25,10 @@ class FindingsTower(Mitigation):
 
     name = "findings-tower"
     privacy = "public"
+    gives_up = (
+        "The original text model is gone. Its small replacement knows the declared findings, "
+        "but no free text and no other finding."
+    )
     options: FindingsTowerOptions
 
     def check(self, outline: Outline) -> None:

@@ -1,6 +1,6 @@
 """What a new text tower learns from: public sentences and words, scored by the old one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from vlmharden import MitigationContext, TextTower, spoken
 from vlmharden_builtin.mitigations.findings import Contrasts
 from vlmharden_builtin.mitigations.sentences import public_sentences
 
+_COMPANIES = 3
 _MARKED = 0.3
 """The share of the way from a usual score to a positive prompt's. Fainter scores tell of wording only."""
 
@@ -44,10 +45,13 @@ def prepare_lesson(
     usual = scores.median(0).values.clamp(max=0.5)
     rise = (scores - usual) / (1 - usual)
     marked = rise > _MARKED
-    if words and len(contrasts.findings) > 1:
-        alone = rise[len(sentences) :, : len(contrasts.findings)]
-        beside = _rise_in_company(words, alone, contrasts.findings, lambda t: score(prompts.of(t)[0]))
-        marked[len(sentences) :] &= beside / (1 - usual) > _MARKED / 2
+    # A lone word may score high by accident, so it must also do so beside the findings it suggests least.
+    findings = contrasts.findings
+    alone = score(prompts.of(findings)[0])
+    for company in rise[:, : len(findings)].argsort(1).T[: min(_COMPANIES, len(findings) - 1)]:
+        if rows := [i for i in range(len(sentences), len(scores)) if marked[i].any()]:
+            pairs = [f"{findings[company[i]]} and {words[i - len(sentences)]}" for i in rows]
+            marked[rows] &= (score(prompts.of(pairs)[0]) - alone[company[rows]]) / (1 - usual) > _MARKED
 
     kept = [i for i in range(len(scores)) if i < len(sentences) or marked[i].any()]
     tokens = [each.ids for each in old.tokenize([*sentences, *words])]
@@ -63,15 +67,6 @@ def prepare_lesson(
 def token_table(backbone: nn.Module) -> nn.Embedding:
     tables = [module for module in backbone.modules() if isinstance(module, nn.Embedding)]
     return max(tables, key=lambda table: table.num_embeddings)
-
-
-def _rise_in_company(
-    words: Sequence[str], alone: Tensor, findings: Sequence[str], score: Callable[[Sequence[str]], Tensor]
-) -> Tensor:
-    """What each word adds beside the finding it suggests least: a lone word may score high by accident."""
-    company = alone.argmin(1)
-    pairs = [f"{findings[other]} and {word}" for other, word in zip(company.tolist(), words, strict=True)]
-    return score(pairs) - score(findings)[company]
 
 
 def _related_words(tower: TextTower, findings: Sequence[str], count: int) -> list[str]:
