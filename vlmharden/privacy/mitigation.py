@@ -54,6 +54,8 @@ class Mitigation(Plugin):
     """`public` reads no cohort row and costs nothing. `non-private` has no epsilon and never passes."""
     control: ClassVar[bool] = False
     """A control is there to be compared with. It runs like any other, and never passes."""
+    gives_up: ClassVar[str] = ""
+    """What no longer works afterwards, in a plain sentence for the card."""
 
     def check(self, outline: Outline) -> None:
         """Raise `InputError` now, before anything is embedded, if the options cannot work."""

@@ -1,59 +1,72 @@
-"""The privacy model card."""
+"""The privacy model card: a function of the report alone, so that it can be checked against it."""
 
 import re
+from collections.abc import Iterator
 
-from huggingface_hub import ModelCardData
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from huggingface_hub import EvalResult, ModelCardData
 
-from vlmharden.report import wording
+from vlmharden.report import figures, wording
 from vlmharden.report.schema import Report
+from vlmharden.report.story import story, templates
+
+_TASK = "zero-shot-image-classification"
+# An underscore inside a word is never emphasis. The last three stop bare addresses from becoming links.
+_MARKUP = re.compile(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@(?=[\w-]+\.\w)")
 
 
 def render_card(report: Report) -> str:
-    return f"---\n{_metadata(report).to_yaml()}\n---\n\n{render_body(report)}"
-
-
-def render_body(report: Report) -> str:
-    environment = Environment(
-        loader=PackageLoader("vlmharden.report"),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-        finalize=_as_text,
-    )
-    environment.filters |= {"percent": wording.percent, "code": _Code}
-    return environment.get_template("card.md").render(
-        report=report,
-        verdict=wording.verdict_line(report),
-        checks=wording.check_rows(report),
-        headline=wording.figure_rows(filter(wording.is_headline, report.measurements)),
-        rest=wording.figure_rows(f for f in report.measurements if not wording.is_headline(f)),
-    )
+    markdown = templates().overlay(autoescape=False, finalize=_as_text, cache_size=0)
+    body = markdown.get_template("card.md").render(story(report), fenced=_Fenced.around)
+    return f"---\n{_metadata(report).to_yaml()}\n---\n\n{body.rstrip()}\n"
 
 
 def _metadata(report: Report) -> ModelCardData:
-    assert report.source is not None
-    tags = ["vlmharden", f"vlmharden-{report.verdict}", *(["synthetic"] if report.synthetic else [])]
+    source = report.source
+    assert source is not None
     return ModelCardData(
-        library_name=report.source.library,
-        pipeline_tag="zero-shot-image-classification",
-        tags=tags,
-        base_model=report.source.repo_id,
-        base_model_relation="finetune" if report.source.repo_id else None,
-        license=report.source.license.get("license"),
-        license_name=report.source.license.get("license_name"),
-        license_link=report.source.license.get("license_link"),
+        library_name=source.library,
+        pipeline_tag=_TASK,
+        tags=["vlmharden", f"vlmharden-{report.verdict}", *(["synthetic"] if report.synthetic else [])],
+        base_model=source.repo_id,
+        base_model_relation="finetune" if source.repo_id else None,
+        license=source.license.get("license"),
+        license_name=source.license.get("license_name"),
+        license_link=source.license.get("license_link"),
+        model_name=f"{(source.repo_id or source.family).rpartition('/')[2]}-hardened",
+        # The index has no place for a warning, so figures that cannot be trusted stay out of it.
+        eval_results=None if report.problems else list(_results(report)) or None,
     )
 
 
-class _Code(str):
-    """Text for a fenced block, which must not be able to close the fence."""
+def _results(report: Report) -> Iterator[EvalResult]:
+    """The main figures of the model that ships."""
+    for cohort in report.linkage:
+        for pair in figures.main_pairs(report, cohort):
+            if figure := pair.after:
+                yield EvalResult(
+                    task_type=_TASK,
+                    dataset_type="synthetic" if report.synthetic else "private",
+                    dataset_name=wording.one_line(
+                        f"{'Synthetic' if report.synthetic else 'Private'} cohort {cohort}"
+                    ),
+                    dataset_split=wording.one_line(cohort),
+                    metric_type=wording.one_line(f"{figure.audit}/{figure.metric}"),
+                    metric_name=wording.one_line(f"{figure.audit}: {pair.title()}"),
+                    metric_value=float(f"{figure.value:.4g}"),
+                )
+
+
+class _Fenced(str):
+    @classmethod
+    def around(cls, code: str) -> "_Fenced":
+        """In a fence that is longer than any in the code."""
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+        return cls(f"{fence}python\n{code}\n{fence}")
 
 
 def _as_text(value: object) -> str:
     """Names from users and plugins must not become markup, links or table cells."""
-    if isinstance(value, _Code):
-        return value.replace("```", "'''")
-    text = " ".join(str(value).split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"[\\`*_\[\]|#~$]|:(?=//)|(?<=www)\.", r"\\\g<0>", text)
+    if isinstance(value, _Fenced):
+        return value
+    text = wording.one_line(value).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return _MARKUP.sub(r"\\\g<0>", text)

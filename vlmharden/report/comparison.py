@@ -1,17 +1,17 @@
 """`comparison.json`, and its table and plot."""
 
-import base64
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
-from jinja2 import Environment, PackageLoader
 from pydantic import Field
 
+from vlmharden.report.charts import PALETTE, SHAPES, Axis, Plot, Series, Span
 from vlmharden.report.schema import TEST, Figure, Record, Report, Stage
+from vlmharden.report.story import templates
 from vlmharden.report.wording import percent
 
-FILES = ("comparison.json", "comparison.html", "comparison.png")
+FILES = ("comparison.json", "comparison.html", "comparison.svg")
 HEADER = (
     "Candidate",
     "Epsilon",
@@ -78,12 +78,10 @@ class Comparison(Record):
 
 def write_comparison(comparison: Comparison, folder: Path) -> None:
     record, page, plot = (folder / name for name in FILES)
-    _plot(comparison, plot)
-    template = Environment(loader=PackageLoader("vlmharden.report"), autoescape=True).get_template(
-        "comparison.html"
-    )
-    picture = base64.b64encode(plot.read_bytes()).decode()
-    page.write_text(template.render(header=HEADER, comparison=comparison, picture=picture), "utf-8")
+    for path in (page, plot):
+        template = templates().get_template(path.name)
+        text = template.render(header=HEADER, comparison=comparison, plots=_plots(comparison))
+        path.write_text(text, "utf-8")
     record.write_text(comparison.model_dump_json(indent=1), "utf-8")
 
 
@@ -105,34 +103,21 @@ def _cells(report: Report, stage: Stage) -> list[str]:
     return [percent(figure.value) if figure else "" for figure in figures]
 
 
-def _plot(comparison: Comparison, path: Path) -> None:
-    from matplotlib.figure import Figure as Plot
-    from matplotlib.ticker import PercentFormatter
-
-    plot = Plot(figsize=(11, 4.2 + 0.1 * len(comparison.candidates)), layout="constrained")
-    points: list[tuple[str, Report, Stage]] = [("original", comparison.candidates[0].report, "before")]
-    points += [(entry.name, entry.report, "after") for entry in comparison.candidates]
-    handles = {}
-    panels = plot.subplots(1, len(_UTILITY), sharey=True)
-    for axes, (metric, title) in zip(panels, _UTILITY.items(), strict=True):
-        for number, (name, report, stage) in enumerate(points):
-            x, y = _find(report, "utility", metric, stage), getattr(report.linkage[TEST], stage)
-            if x and y:
-                xerr, yerr = ([[f.value - (f.low or 0)], [(f.high or 1) - f.value]] for f in (x, y))
-                style = {
-                    "color": f"C{(number - 1) % 10}" if number else "black",
-                    "marker": "osD^vP*X"[number % 8],
-                }
-                handles[f"{number}. {name}".replace("$", r"\$")] = axes.errorbar(
-                    x.value, y.value, yerr, xerr, **style
-                )
-        axes.set_xlabel(
-            f"{title} AUROC (higher is better)" if axes.has_data() else f"{title} AUROC: not measured"
-        )
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-        axes.grid(alpha=0.3)
-    panels[0].set_ylabel("Strongest output attacker's Recall@1")
-    panels[0].set_ylim(bottom=0)
-    panels[0].yaxis.set_major_formatter(PercentFormatter(1))
-    plot.legend(list(handles.values()), list(handles), loc="outside lower center", ncols=3, frameon=False)
-    plot.savefig(path, dpi=130)
+def _plots(comparison: Comparison) -> list[Plot]:
+    """Linkage against each kind of utility. Every plot has every series, so one legend serves all."""
+    models: list[tuple[str, Report, Stage]] = [("original", comparison.candidates[0].report, "before")]
+    models += [(entry.name, entry.report, "after") for entry in comparison.candidates]
+    linkages = [getattr(report.linkage[TEST], stage) for _, report, stage in models]
+    y = Axis.of_shares("Strongest output attacker's Recall@1", (Span.of(f).high for f in linkages if f))
+    plots = []
+    for metric, title in _UTILITY.items():
+        series = []
+        for number, ((name, report, stage), linkage) in enumerate(zip(models, linkages, strict=True)):
+            utility = _find(report, "utility", metric, stage)
+            points = [(Span.of(utility), Span.of(linkage))] if utility and linkage else []
+            colour = PALETTE[(number - 1) % len(PALETTE)] if number else "black"
+            series.append(Series(name, points, colour, SHAPES[number % len(SHAPES)]))
+        ends = [end for each in series for x, _ in each.points for end in x]
+        x_title = f"{title} AUROC (higher is better)" if ends else f"{title} AUROC: not measured"
+        plots.append(Plot(Axis.of_shares(x_title, ends or [0.5, 1], from_zero=False), y, series))
+    return plots

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 Verdict = Literal["pass", "fail", "inconclusive"]
 Stage = Literal["before", "after"]
 Threat = Literal["outputs", "weights"]
+PluginKind = Literal["audit", "mitigation", "family", "cohort format"]
 Scalars = dict[str, int | float | str | bool]
 
 TEST = "test"
@@ -103,6 +104,23 @@ class Counts(Record):
     """The share of reports cut at the model's token limit."""
 
 
+class UsedPlugin(Record):
+    name: str
+    kind: PluginKind
+    origin: str
+    """Its package and version, or its file's digest. Never a path."""
+    description: str
+    gives_up: str = ""
+    """What no longer works after this mitigation, in its own words."""
+
+
+class SecondSource(Record):
+    """Another repository, from which the checkpoint takes files such as its tokenizer."""
+
+    repo_id: str
+    commit: str | None
+
+
 class SourceModel(Record):
     repo_id: str | None
     """Null for a local folder, whose path is never recorded."""
@@ -112,6 +130,7 @@ class SourceModel(Record):
     license: dict[str, str]
     library: str
     loading_code: str
+    companions: list[SecondSource] = Field(default_factory=list)
 
 
 class Report(Record):
@@ -144,6 +163,7 @@ class Report(Record):
     """The SHA-256 of a release's page, and of its card up to the last line, which holds this report's."""
     settings: dict[str, dict[str, Any]]
     versions: dict[str, str]
+    plugins: list[UsedPlugin] = Field(default_factory=list)
 
     @classmethod
     def read(cls, path: str | Path) -> Self:

@@ -1,13 +1,13 @@
-"""The summary that a command prints."""
+"""The summary that a command prints. It fits 80 columns, and ends with the verdict."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vlmharden.report import wording
+from vlmharden.report import figures, limits, wording
 from vlmharden.report.schema import Report
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
@@ -15,43 +15,83 @@ _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 def print_report(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    rows = wording.figure_rows(filter(wording.is_headline, report.measurements))
-    for cohort in dict.fromkeys(row.cohort for row in rows):
-        counts = report.cohorts[cohort]
-        header = ["Audit", "Figure", "Chance", *(["Before", "After"] if report.verdict else ["Measured"])]
-        cells = [
-            (r.audit, r.figure, r.chance, r.before, r.after)[: len(header)]
-            for r in rows
-            if r.cohort == cohort
-        ]
-        title = f"Cohort {cohort}: {counts.images:,} images, {counts.patients:,} patients; 95% intervals"
-        console.print(table(title, header, cells))
+
+    def say(line: str, style: str = "", *, whole: bool = False) -> None:
+        """A `whole` line is not broken in a log, where scripts look for it."""
+        console.print(wording.one_line(line), style=style, soft_wrap=whole and not console.is_terminal)
+
+    for cohort in report.linkage:
+        if main := figures.main_pairs(report, cohort):
+            console.print(_figures(report, cohort, main), "")
     if report.checks:
-        header = ["Outcome", "Threat", "Cohort", "Figure", "Limit", "Measured"]
-        console.print(table("Limits", header, wording.check_rows(report)))
+        console.print(_limits(report), "")
+    if omissions := wording.omissions(report):
+        for line in omissions:
+            say(line, "dim")
+        console.print()
 
-    lines = [
-        *(f"Not run on {note.cohort}: {note.audit}, because {note.text}." for note in report.not_run),
-        *(f"{note.audit} on {note.cohort}: {note.text}" for note in report.notes),
-        *_composed(report),
-        *report.problems,
-        *(["Synthetic data: these figures describe no real patient or model."] if report.synthetic else []),
-    ]
-    for line in lines:
-        console.print(line, soft_wrap=True)
+    for cohort in report.linkage:
+        say(figures.headline_sentence(report, cohort), "bold")
+        say(figures.headline_basis(report, cohort))
+    if report.privacy:
+        say(wording.budget_line(report))
+    for sentence in wording.given_up(report):
+        say(f"Given up: {sentence}")
+    if report.verdict and report.source and report.source.public:
+        say("The original is public, so anyone can still use it.")
+    for line in [*wording.agreements(report), *([wording.SYNTHETIC] if report.synthetic else [])]:
+        say(line)
+    console.print()
+    for problem in report.problems:
+        say(problem, "yellow", whole=True)
     colour = _COLOURS.get(report.verdict or ("inconclusive" if report.problems else ""), "")
-    console.print(wording.verdict_line(report), style=f"bold {colour}", soft_wrap=True)
+    say(wording.verdict_line(report), f"bold {colour}", whole=True)
 
 
-def _composed(report: Report) -> Iterator[str]:
-    if report.privacy and (composed := report.privacy.composed):
-        yield f"Epsilon of the ledger's {composed.runs:,} run(s) on these patients: {composed.epsilon:.3g}."
+def _figures(report: Report, cohort: str, main: Sequence[figures.Pair]) -> Table:
+    pool = figures.headline_pool(report, cohort)
+    rows = []
+    for audit, own in figures.grouped(main, lambda pair: pair.last.audit).items():
+        for pair in own:
+            usual = pool is not None and pair.last.params.get("pool") == pool
+            last = pair.after if report.verdict else pair.before
+            values = [pair.value(pair.before), *([pair.value(pair.after)] if report.verdict else [])]
+            name = pair.title(without=("pool",) if usual else ())
+            interval = pair.interval(last).replace(" to ", "..").rstrip("%")
+            rows.append([audit if pair is own[0] else "", name, pair.chance, *values, interval])
+    header = [
+        "Audit",
+        "Figure",
+        "Chance",
+        *(["Before", "After"] if report.verdict else ["Value"]),
+        "95% range",
+    ]
+    pools = f"; pools of {pool:,} reports unless stated" if pool else ""
+    return _tight(table(f"Cohort {cohort}{pools}", header, rows), numeric=len(header) - 2)
+
+
+def _limits(report: Report) -> Table:
+    rows = limits.summaries(report)
+    cells = (
+        [row.outcome if row.decides else f"({row.outcome})", row.name, row.limit, row.measured]
+        for row in rows
+    )
+    title = "Limits" if all(row.decides for row in rows) else "Limits (in brackets: not part of this verdict)"
+    return _tight(table(title, ["Outcome", "Figure", "Limit", "Measured"], cells))
+
+
+def _tight(result: Table, numeric: int = 0) -> Table:
+    result.show_edge, result.pad_edge, result.padding = False, False, (0, 0)
+    result.columns[0].no_wrap = True
+    for column in result.columns[len(result.columns) - numeric :]:
+        column.justify, column.no_wrap = "right", True
+    return result
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    result = Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD)
+    result = Table(title=Text(wording.one_line(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD)
     for name in header:
         result.add_column(name, overflow="fold")
     for row in rows:
-        result.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row))
+        result.add_row(*(Text(wording.one_line(cell), _COLOURS.get(cell, "")) for cell in row))
     return result

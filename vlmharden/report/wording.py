@@ -1,50 +1,70 @@
-"""How the report's figures and verdict are put into words, once for every view."""
+"""How the report's numbers and verdict are put into words, once for every view."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import math
 
-from vlmharden.report.schema import Check, Figure, Report
+from vlmharden.report.schema import TEST, Figure, Report
 
-
-class Row(NamedTuple):
-    cohort: str
-    audit: str
-    figure: str
-    queries: str
-    chance: str
-    before: str
-    after: str
+SYNTHETIC = "Synthetic data: these figures describe no real patient or model."
 
 
-class CheckRow(NamedTuple):
-    outcome: str
-    threat: str
-    cohort: str
-    name: str
-    limit: str
-    measured: str
+def one_line(value: object) -> str:
+    """Names from users and plugins must not break a row, reorder a line or drive a terminal."""
+    return " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
 
 
 def percent(fraction: float) -> str:
     """Keeps two digits of a small rate, which must never be rounded down to nothing."""
     value = 100 * fraction
     if 0 < abs(value) < 0.1:
-        return f"{value:.2g}%"
+        return f"{_two_digits(value)}%"
     return f"{value:.2f}%" if abs(value) < 10 else f"{value:.1f}%"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def per_thousand(fraction: float, *, up: bool = False) -> str:
+    """Whole numbers from 10 on, and two digits below. An upper bound is rounded `up`."""
+    value = 1000 * fraction
+    if up and value > 0:
+        step = 10.0 ** min(math.floor(math.log10(value)) - 1, 0)
+        value = math.ceil(round(value / step, 6)) * step
+    return f"{value:,.0f}" if value >= 10 else _two_digits(value)
+
+
+def _two_digits(value: float) -> str:
+    return f"{float(f'{value:.2g}'):.12f}".rstrip("0").rstrip(".")
+
+
+def linked(figure: Figure) -> str:
+    """Of 1,000 images."""
+    bound = "" if figure.high is None else f" (at most {per_thousand(figure.high, up=True)})"
+    return per_thousand(figure.value) + bound
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def cohort_name(cohort: str) -> str:
+    return "the test cohort" if cohort == TEST else f"the external cohort {cohort}"
 
 
 def verdict_line(report: Report) -> str:
     if report.verdict is None:
-        return "UNRELIABLE: these figures cannot be trusted." if report.problems else "Audit finished."
-    return {
-        "pass": _passed(report),
-        "fail": "FAIL: this release broke a limit. Do not publish it.",
-        "inconclusive": "INCONCLUSIVE: this release was not shown to meet its limits. Do not publish it.",
-    }[report.verdict]
+        if report.problems:
+            return "UNRELIABLE: these figures cannot be trusted."
+        return "Audit finished: an audit measures, and gives no verdict."
+    if report.verdict == "pass":
+        return _passed(report)
+    if report.verdict == "fail":
+        return "FAIL: this release broke a limit. Do not publish it."
+    return "INCONCLUSIVE: this release was not shown to meet its limits. Do not publish it."
 
 
 def _passed(report: Report) -> str:
-    if report.verdicts["weights"] == "pass":
+    if report.verdicts.get("weights") == "pass":
         return "PASS: fit for serving outputs and for handing out weights."
     figures = [linkage.with_weights for linkage in report.linkage.values() if linkage.with_weights]
     worst = max(figures, key=lambda figure: figure.value, default=None)
@@ -56,77 +76,39 @@ def _passed(report: Report) -> str:
     return f"PASS: fit for serving outputs, not for handing out weights ({detail})."
 
 
-def figure_rows(figures: Iterable[Figure]) -> list[Row]:
-    """One row for each figure, with before beside after."""
-    stages: dict[tuple[str, str, str], dict[str, Figure]] = {}
-    for figure in figures:
-        stages.setdefault((figure.cohort, figure.audit, _title(figure)), {})[figure.stage] = figure
-    rows = []
-    for key, pair in stages.items():
-        first = next(iter(pair.values()))
-        queries = "" if first.queries is None else f"{first.queries:,}"
-        chance = "" if first.chance is None else percent(first.chance)
-        rows.append(Row(*key, queries, chance, _cell(pair.get("before")), _cell(pair.get("after"))))
-    return rows
+def budget_line(report: Report) -> str:
+    """This run's epsilon, and the ledger's beside it."""
+    privacy = report.privacy
+    assert privacy is not None
+    if privacy.epsilon is None:
+        line = "There is no epsilon: a mitigation used patient data without differential privacy."
+    elif privacy.mechanisms:
+        line = f"This run spent epsilon {privacy.epsilon:.3g} at delta {privacy.delta:.3g}, per patient."
+    else:
+        line = "No patient data reached the changed weights, so this run's epsilon and delta are 0."
+    if composed := privacy.composed:
+        line += (
+            f" The owner's ledger holds {plural(composed.runs, 'private run')} on these patients: "
+            f"epsilon {composed.epsilon:.3g} in all, at delta {composed.delta:.3g}."
+        )
+    return line
 
 
-def is_headline(figure: Figure) -> bool:
-    """The rest are the same measurements cut more finely."""
-    params = figure.params
-    finer = (
-        figure.metric in ("recall@5", "recall@10", "mrr", "hard-recall@1")
-        or params.keys() & {"label", "group"}
-        or params.get("attacker") == "cosine"
-        or params.get("score") == "cosine"
-        or params.get("links", 100) != 100
-    )
-    return not finer
+def given_up(report: Report) -> list[str]:
+    return list(dict.fromkeys(plugin.gives_up for plugin in report.plugins if plugin.gives_up))
 
 
-def check_rows(report: Report) -> list[CheckRow]:
+def agreements(report: Report) -> list[str]:
+    """What each cohort's format says of the terms under which its data are shared."""
+    return list(dict.fromkeys(str(notes["notice"]) for notes in report.reading.values() if "notice" in notes))
+
+
+def omissions(report: Report) -> list[str]:
+    """What was not run or was left out. Audits that share a reason share a line."""
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for note in report.not_run:
+        by_reason.setdefault((note.cohort, note.text), []).append(note.audit)
     return [
-        CheckRow(check.outcome, check.threat, check.cohort or "", check.name, _limit(check), _measured(check))
-        for check in report.checks
+        *(f"Not run on {c}: {', '.join(names)}, because {why}." for (c, why), names in by_reason.items()),
+        *(f"From {note.audit} on {note.cohort}: {note.text}" for note in report.notes),
     ]
-
-
-def _title(figure: Figure) -> str:
-    params = (
-        f"{key} {value:,}" if type(value) is int else f"{key} {value}" for key, value in figure.params.items()
-    )
-    return ", ".join([figure.metric, *params])
-
-
-def _cell(figure: Figure | None) -> str:
-    if figure is None:
-        return "not measured"
-    if figure.low is None or figure.high is None:
-        return f"{figure.value:.4g}"
-    cell = f"{percent(figure.value)} ({percent(figure.low)} to {percent(figure.high)})"
-    if figure.ties_as_hits is not None and percent(figure.ties_as_hits) != percent(figure.value):
-        cell += f"; {percent(figure.ties_as_hits)} if ties count"
-    return cell
-
-
-def _limit(check: Check) -> str:
-    if check.limit is None:
-        return "never passes" if check.kind == "control" else "must be measured"
-    return {
-        "min_reduction": f"excess over chance falls by at least {100 * check.limit:g}%",
-        "max": f"at most {100 * check.limit:g}%",
-        "min": f"at least {100 * check.limit:g}%",
-        "max_loss": f"loss in points at most {100 * check.limit:g}",
-        "max_gain": "no gain in points over an outside text encoder",
-    }.get(check.kind, f"at most {check.limit:g}")
-
-
-def _measured(check: Check) -> str:
-    def number(value: float) -> str:
-        if check.kind == "budget":
-            return f"{value:.3g}"
-        return f"{100 * value:.2f}" if check.kind in ("max_loss", "max_gain") else percent(value)
-
-    text = "" if check.value is None else number(check.value)
-    if check.low is not None and check.high is not None:
-        text += f" ({number(check.low)} to {number(check.high)})"
-    return "; ".join(part for part in (text, check.reason) if part)

@@ -1,32 +1,37 @@
 """Gathers a run into its report, and writes the report's files."""
 
-import os
-from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
-from pathlib import Path, PurePath
-from typing import Any, get_args
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
 
-from vlmharden.checkpoint.checkpoint import Checkpoint
+from vlmharden.checkpoint.checkpoint import Checkpoint, Family
 from vlmharden.gate.threats import summarise
 from vlmharden.gate.verdict import judge, verdict_of
 from vlmharden.hub import manifest
 from vlmharden.hub.files import sha256
-from vlmharden.hub.pull import Source
-from vlmharden.report.card import render_card
 from vlmharden.report.page import render_page
 from vlmharden.report.schema import Counts, Privacy, Report, SourceModel, Threat
 from vlmharden.settings import CORE_SECTIONS
 from vlmharden.stages import output
 from vlmharden.stages.auditing import Outcome
 from vlmharden.stages.inputs import Inputs
+from vlmharden.stages.provenance import second_sources, used_plugins, used_settings
 from vlmharden.stages.session import Session
 from vlmharden.stages.views import Features
+
+if TYPE_CHECKING:
+    from vlmharden.hub.pull import Source
 
 _LIBRARIES = ("vlmharden", "torch", "transformers", "opacus", "numpy", "scikit-learn", "pillow")
 
 
 def audit_report(session: Session, inputs: Inputs, outcome: Outcome) -> Report:
+    read_by = {notes["format"] for notes in inputs.reading.values()}
+    formats = [name for name in session.registry.classes if name in read_by]
+    # Embeddings are read by no format and have no family. Otherwise `with_model` keeps the one that loaded.
+    families = session.registry.names(Family) if formats else []
+    used = [*formats, *families, *(audit.name for audit in session.audits)]
     return Report(
         verdict=None,
         linkage={
@@ -56,13 +61,14 @@ def audit_report(session: Session, inputs: Inputs, outcome: Outcome) -> Report:
         },
         reading=inputs.reading,
         files={},
-        settings=_settings(session, [*CORE_SECTIONS, *(audit.name for audit in session.audits)]),
+        settings=used_settings(session, [*CORE_SECTIONS, *used]),
+        plugins=used_plugins(session, used),
         versions={library: version(library) for library in _LIBRARIES},
     )
 
 
 def with_model(
-    report: Report, inputs: Inputs, source: Source, checkpoint: Checkpoint, features: Features
+    report: Report, inputs: Inputs, source: "Source", checkpoint: Checkpoint, features: Features
 ) -> Report:
     cohorts = dict(report.cohorts)
     for part in inputs.audited:
@@ -76,9 +82,18 @@ def with_model(
         license=source.license,
         library=checkpoint.library,
         loading_code=checkpoint.loading_code,
+        companions=second_sources(source, checkpoint.family),
     )
-    problems = [*features.problems(checkpoint), *report.problems]
-    return report.model_copy(update={"source": model, "cohorts": cohorts, "problems": problems})
+    unused = {plugin.name for plugin in report.plugins if plugin.kind == "family"} - {model.family}
+    return report.model_copy(
+        update={
+            "source": model,
+            "cohorts": cohorts,
+            "problems": [*features.problems(checkpoint), *report.problems],
+            "plugins": [plugin for plugin in report.plugins if plugin.name not in unused],
+            "settings": {name: values for name, values in report.settings.items() if name not in unused},
+        }
+    )
 
 
 def with_verdict(
@@ -98,7 +113,8 @@ def with_verdict(
             "checks": checks,
             "privacy": privacy,
             "mitigations": names,
-            "settings": report.settings | _settings(session, names),
+            "settings": report.settings | used_settings(session, names),
+            "plugins": report.plugins + used_plugins(session, names),
         }
     )
 
@@ -107,6 +123,8 @@ def write_report(report: Report, folder: Path) -> Report:
     """Writes the report into `folder` and, with the card, into its model folder if it has one."""
     model = folder / output.MODEL
     if model.is_dir():
+        from vlmharden.report.card import render_card  # An audit has no card, and is spared its imports.
+
         report = report.model_copy(
             update={"files": {path.name: sha256(path) for path in sorted(model.iterdir())}}
         )
@@ -114,17 +132,3 @@ def write_report(report: Report, folder: Path) -> Report:
     (folder / output.PAGE).write_text(render_page(report), "utf-8")
     (folder / output.REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
     return report
-
-
-def _settings(session: Session, sections: Sequence[str]) -> dict[str, dict[str, Any]]:
-    return {name: _without_paths(session.settings.section(name).model_dump()) for name in sections}
-
-
-def _without_paths(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _without_paths(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_paths(item) for item in value]
-    # Unlike Path.exists, this does not raise on a long sentence.
-    local = isinstance(value, str) and os.sep in value and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
-    return "(a local path)" if local or isinstance(value, PurePath) else value

@@ -1,0 +1,254 @@
+"""The measurements, as pictures and tables."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from vlmharden.gate.threats import summarise
+from vlmharden.report import figures, glossary, limits, wording
+from vlmharden.report.blocks import Block, Cell, Paragraph, Picture, Point, Points, Section, Table
+from vlmharden.report.charts import AFTER, BEFORE, NEUTRAL, Axis, Plot, Series, Span, Strip, StripRow
+from vlmharden.report.figures import Pair, grouped
+from vlmharden.report.schema import Figure, Report
+
+Drawing = Callable[[Report, str, list[Pair]], Iterator[Block]]
+
+
+def pictures(report: Report) -> Iterator[Section]:
+    rates = {c: [pair for pair in figures.pairs(report, c) if pair.is_rate] for c in report.linkage}
+    drawings: list[tuple[str, Drawing, str]] = [
+        (
+            "Linkage against pool size",
+            _pool_sizes,
+            "The more reports there are to choose from, the harder it is to find the right one. "
+            "An attacker who can narrow the search, to one ward or one week, faces a small pool.",
+        ),
+        (
+            "Attacker by attacker",
+            _attackers,
+            "The share of images that each attacker linked to their own report. Lower is safer.",
+        ),
+        (
+            "The surest links",
+            _claims,
+            "An attacker need not link everyone, and may claim only the links that look surest. "
+            "This is the share of those claims that are right (precision). Lower is safer.",
+        ),
+        (
+            "Finding by finding",
+            _findings,
+            "How well the model tells cases with a finding from those without (AUROC). "
+            "50% is guessing, 100% is perfect. Higher is more useful.",
+        ),
+        (
+            "Subgroups",
+            _subgroups,
+            "An average can hide a group that stays exposed. Very small groups are left out. Lower is safer.",
+        ),
+    ]
+    for title, draw, introduction in drawings:
+        if blocks := [block for cohort, own in rates.items() for block in draw(report, cohort, own)]:
+            yield Section(title, [Paragraph(introduction), *blocks])
+
+
+def main_figures(report: Report) -> Section:
+    blocks: list[Block] = [
+        _listing(report, cohort, main)
+        for cohort in report.linkage
+        if (main := figures.main_pairs(report, cohort))
+    ]
+    if omissions := wording.omissions(report):
+        blocks += [Paragraph("What was left out:"), Points([Point("", line) for line in omissions])]
+    return Section("Each audit's main figures", blocks or [Paragraph("Nothing was measured.")])
+
+
+def further_figures(report: Report) -> Iterator[Section]:
+    tables = []
+    for cohort in report.linkage:
+        main = figures.main_pairs(report, cohort)
+        if rest := [pair for pair in figures.pairs(report, cohort) if pair not in main]:
+            tables.append(_listing(report, cohort, rest))
+    if tables:
+        yield Section("All other figures", tables)
+
+
+def all_limits(report: Report) -> Iterator[Section]:
+    introduction = Paragraph(
+        "The owner sets the limits. One is met only if the whole 95% range is within it, and broken only if "
+        "the whole range is beyond it. Anything between is inconclusive."
+    )
+    tables = []
+    for (threat, decides), checks in grouped(
+        report.checks, lambda c: (c.threat, limits.decides(report, c))
+    ).items():
+        title = "For serving outputs" if threat == "outputs" else "Further limits, for handing out weights"
+        rows = [
+            [
+                Cell(check.outcome, outcome=check.outcome),
+                Cell(
+                    check.name, f"cohort {check.cohort}" if check.cohort and len(report.linkage) > 1 else ""
+                ),
+                Cell(limits.limit(check)),
+                Cell(limits.measured(check)),
+            ]
+            for check in checks
+        ]
+        title += "" if decides else " (not part of this verdict)"
+        tables.append(Table(title, ["Outcome", "Figure", "Limit", "Measured"], rows))
+    if tables:
+        yield Section("Every limit", [introduction, *tables])
+
+
+def _pool_sizes(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
+    """The attacker measured in the most pools is the simplest, so the strongest stands beside it."""
+    at_random = [pair for pair in _recalls(rates, "recall@1") if not glossary.is_hard(pair.last)]
+    attackers = _curves(at_random, "pool", glossary.attack_name)
+    name, longest = max(attackers.items(), key=lambda item: len(item[1]), default=("", []))
+    if not longest:
+        return
+    curves = {name: longest}
+    pools = sorted({int(pair.last.params["pool"]) for pair in at_random})
+    found = (summarise(report.measurements, cohort, pool) for pool in pools)
+    strongest = [Pair(each.before, each.after) for each in found if each.before or each.after]
+    if strongest := [pair for pair in strongest if pair not in longest]:
+        curves["Strongest attacker on the outputs"] = strongest
+    yield _picture(report, cohort, curves, "pool", "Reports to choose from", "Images linked")
+
+
+def _claims(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
+    claims = [pair for pair in rates if pair.last.metric == "precision" and _counts(pair, "links")]
+    if claims := [pair for pair in claims if pair.last.params.get("attacker") != "cosine"] or claims:
+        curves = _curves(claims, "links", glossary.attack_name)
+        yield _picture(report, cohort, curves, "links", "Links claimed", "Claims that are right")
+        yield from _explained(report, claims)
+
+
+def _attackers(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
+    pool = figures.headline_pool(report, cohort)
+    recalls = [*_recalls(rates, "recall@1"), *_recalls(rates, "hard-recall@1")]
+    if at_random := [p for p in recalls if p.last.params["pool"] == pool and not glossary.is_hard(p.last)]:
+        title = f"Among {pool:,} reports drawn at random"
+        yield _strips(report, cohort, title, "Attacker", at_random, glossary.attack_name)
+        yield from _explained(report, [pair for pair in at_random if not glossary.gate_attacker(pair.last)])
+    hard = (pair for pair in recalls if glossary.is_hard(pair.last))
+    for size, among in grouped(hard, lambda pair: pair.last.params["pool"]).items():
+        title = f"Among {size:,} reports with the same or the nearest findings"
+        yield _strips(report, cohort, title, "Attacker", among, glossary.attack_name)
+
+
+def _findings(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
+    scored = (pair for pair in rates if pair.last.metric.endswith("auroc") and "label" in pair.last.params)
+    for (audit, metric), labels in grouped(scored, lambda pair: (pair.last.audit, pair.last.metric)).items():
+        title = glossary.SKILLS.get(metric, f"Audit {audit}: {metric}")
+        yield _strips(report, cohort, title, "Finding", labels, _described, from_zero=False)
+
+
+def _subgroups(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
+    groups = (pair for pair in rates if pair.last.metric == "recall@1" and "group" in pair.last.params)
+    for audit, own in grouped(groups, lambda pair: pair.last.audit).items():
+        pool = f" among {own[0].last.params['pool']:,} reports" if _counts(own[0], "pool") else ""
+        yield _strips(report, cohort, f"Images linked{pool} (audit {audit})", "Group", own, _described)
+
+
+def _explained(report: Report, shown: Sequence[Pair]) -> Iterator[Points]:
+    told = {pair.last.audit: glossary.description(report, pair.last.audit) for pair in shown}
+    if points := [Point(f"Audit {audit}:", text) for audit, text in told.items() if text]:
+        yield Points(points)
+
+
+def _described(figure: Figure) -> str:
+    return ": ".join(glossary.parameters(figure, without=("pool",)))
+
+
+def _counts(pair: Pair, key: str) -> bool:
+    value = pair.last.params.get(key)
+    return type(value) is int and value > 0
+
+
+def _recalls(rates: list[Pair], metric: str) -> list[Pair]:
+    """Over the whole cohort, in a pool of known size."""
+    return [
+        p for p in rates if p.last.metric == metric and _counts(p, "pool") and "group" not in p.last.params
+    ]
+
+
+def _curves(rates: list[Pair], key: str, name: Callable[[Figure], str]) -> dict[str, list[Pair]]:
+    ordered = sorted(rates, key=lambda p: int(p.last.params[key]))
+    return grouped(ordered, lambda pair: name(pair.last))
+
+
+def _picture(
+    report: Report, cohort: str, curves: dict[str, list[Pair]], key: str, x_title: str, y_title: str
+) -> Picture:
+    def x(figure: Figure) -> Span:
+        return Span.exactly(int(figure.params[key]))
+
+    series = []
+    for number, (name, curve) in enumerate(curves.items()):
+        shape = ("dot", "diamond", "square", "triangle")[number % 4]
+        for stage, colour in (("before", BEFORE), ("after", AFTER)):
+            if points := [(x(f), Span.of(f)) for pair in curve for f in pair.stages if f.stage == stage]:
+                title = f"{name}: {stage}" if report.verdict else name
+                series.append(
+                    Series(title, points, colour, shape, dashed=stage == "before" and bool(report.verdict))
+                )
+    first = next(iter(curves.values()))
+    if guesses := [(x(pair.last), Span.exactly(pair.last.chance)) for pair in first if pair.last.chance]:
+        series.append(Series("Guessing", guesses, NEUTRAL, None, dashed=True))
+    rows = [
+        [Cell(name), Cell(f"{pair.last.params[key]:,}"), *_cells(report, pair)]
+        for name, curve in curves.items()
+        for pair in curve
+    ]
+    header = ["Attacker", x_title, *_columns(report)]
+    table = Table(_titled(report, cohort, y_title), header, rows, numeric=len(header) - 1)
+    return Picture(Plot.against_counts(x_title, y_title, series), table)
+
+
+def _strips(
+    report: Report,
+    cohort: str,
+    title: str,
+    subject: str,
+    rates: Sequence[Pair],
+    name: Callable[[Figure], str],
+    *,
+    from_zero: bool = True,
+) -> Table:
+    marks = [
+        StripRow(
+            Span.of(p.before) if p.before else None, Span.of(p.after) if p.after else None, p.last.chance
+        )
+        for p in rates
+    ]
+    ends = [end for pair in rates for figure in pair.stages for end in Span.of(figure)]
+    axis = Axis.of_shares("", [*ends, *(row.chance for row in marks if row.chance)], from_zero=from_zero)
+    rows = [[Cell(name(pair.last)), *_cells(report, pair)] for pair in rates]
+    columns = _columns(report)
+    return Table(_titled(report, cohort, title), [subject, *columns], rows, len(columns), Strip(axis, marks))
+
+
+def _listing(report: Report, cohort: str, listed: Sequence[Pair]) -> Table:
+    rows = [
+        [
+            Cell(pair.last.audit),
+            Cell(pair.title()),
+            Cell("" if pair.last.queries is None else f"{pair.last.queries:,}"),
+            *_cells(report, pair, ties=True),
+        ]
+        for pair in listed
+    ]
+    header = ["Audit", "Figure", "Cases", *_columns(report)]
+    return Table(f"On {wording.cohort_name(cohort)}", header, rows, numeric=len(header) - 2)
+
+
+def _columns(report: Report) -> list[str]:
+    return ["Guessing", *(["Before", "After"] if report.verdict else ["Measured"])]
+
+
+def _cells(report: Report, pair: Pair, *, ties: bool = False) -> list[Cell]:
+    stages = (pair.before, pair.after) if report.verdict else (pair.before,)
+    notes = ("; ".join(filter(None, (pair.interval(f), pair.ties(f) if ties else ""))) for f in stages)
+    return [Cell(pair.chance), *(Cell(pair.value(f), note) for f, note in zip(stages, notes, strict=True))]
+
+
+def _titled(report: Report, cohort: str, title: str) -> str:
+    return f"{title}, in {wording.cohort_name(cohort)}" if len(report.linkage) > 1 else title

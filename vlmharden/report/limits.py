@@ -1,0 +1,90 @@
+"""The gate's checks in words."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from vlmharden.report import glossary, wording
+from vlmharden.report.figures import grouped
+from vlmharden.report.schema import TEST, Check, Report, Verdict
+
+_LINKAGE = "Recall@1, "
+_IN_POINTS = ("max_loss", "max_gain")
+_VERBS = {"min_reduction": ("fell", "rose"), "max_loss": ("lost", "gained"), "max_gain": ("gained", "lost")}
+_WORST_FIRST = ("fail", "inconclusive", "pass")
+
+
+class Summary(NamedTuple):
+    outcome: Verdict
+    name: str
+    limit: str
+    measured: str
+    decides: bool
+
+
+def decides(report: Report, check: Check) -> bool:
+    return check.threat == "outputs" or report.threat == "weights"
+
+
+def summaries(report: Report) -> list[Summary]:
+    """A limit that holds for many attackers appears once, with its worst result."""
+
+    def kind(check: Check) -> object:
+        name = _LINKAGE if check.name.startswith(_LINKAGE) else check.name
+        return check.cohort, check.threat, check.kind, check.limit, name
+
+    rows = []
+    for checks in grouped(report.checks, kind).values():
+        worst = _worst(checks)
+        name = glossary.LIMITS.get(worst.name, worst.name)
+        if name.startswith(_LINKAGE):
+            name = f"Linkage {'with the weights' if worst.threat == 'weights' else 'on the outputs'}"
+            name += f", worst of {len(checks)}" if len(checks) > 1 else ""
+        name += "" if worst.cohort in (None, TEST) else f" ({worst.cohort})"
+        rows.append(Summary(worst.outcome, name, limit(worst), measured(worst), decides(report, worst)))
+    return sorted(rows, key=lambda row: (not row.decides, _WORST_FIRST.index(row.outcome)))
+
+
+def _worst(checks: Iterable[Check]) -> Check:
+    def badness(check: Check) -> tuple[int, float]:
+        value = check.value or 0
+        return _WORST_FIRST.index(check.outcome), value if check.kind in ("min", "min_reduction") else -value
+
+    return min(checks, key=badness)
+
+
+def limit(check: Check) -> str:
+    if check.limit is None:
+        return "never passes" if check.kind == "control" else "must be measured"
+    if check.kind == "min_reduction":
+        return f"excess over guessing falls by {100 * check.limit:g}% or more"
+    if check.kind == "max_gain":
+        return "no gain over an outside text model"
+    unit = "%" if check.kind not in _IN_POINTS else " point" if check.limit == 0.01 else " points"
+    amount = f"{100 * check.limit:g}{unit}" if _is_share(check) else f"{check.limit:g}"
+    return {"min": "at least", "max_loss": "loses at most"}.get(check.kind, "at most") + f" {amount}"
+
+
+def measured(check: Check) -> str:
+    if check.value is None:
+        return check.reason or ""
+    verb, opposite = _VERBS.get(check.kind, ("", ""))
+    sign = -1 if verb and check.value < 0 else 1
+
+    def show(value: float) -> str:
+        if not _is_share(check):
+            return f"{value:.3g}" if check.kind == "budget" else wording.number(value)
+        if check.kind in _IN_POINTS:
+            return f"{100 * value:z.2f}"
+        return wording.percent(value).rstrip("%")
+
+    unit = "" if not _is_share(check) else " points" if check.kind in _IN_POINTS else "%"
+    text = f"{opposite if sign < 0 else verb} {show(sign * check.value)}{unit}".strip()
+    if check.low is not None and check.high is not None and check.low != check.high:
+        low, high = sorted((sign * check.low, sign * check.high))
+        text += f" ({show(low)} to {show(high)})"
+    return f"{text}; {check.reason}" if check.reason else text
+
+
+def _is_share(check: Check) -> bool:
+    within_one = all(abs(value or 0) <= 1 for value in (check.limit, check.value))
+    return check.kind == "min_reduction" or (check.kind != "budget" and within_one)

@@ -1,0 +1,160 @@
+"""The first screen: what was found, against whom, at what price, and what is left."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vlmharden.gate.threats import ON_OUTPUTS
+from vlmharden.report import figures, glossary, limits, wording
+from vlmharden.report.blocks import Point, Points, Section
+from vlmharden.report.charts import AFTER, BEFORE, NEUTRAL, Span
+from vlmharden.report.schema import TEST, Figure, Report
+
+
+class Tile(NamedTuple):
+    title: str
+    linked: str
+    span: Span
+    colour: str
+
+
+class Headline(NamedTuple):
+    sentence: str
+    basis: str
+    tiles: list[Tile]
+
+
+def headlines(report: Report) -> list[Headline]:
+    return [
+        Headline(
+            figures.headline_sentence(report, cohort),
+            figures.headline_basis(report, cohort),
+            list(_tiles(report, cohort)),
+        )
+        for cohort in report.linkage
+    ]
+
+
+def _tiles(report: Report, cohort: str) -> Iterator[Tile]:
+    linkage = figures.headline(report, cohort)
+    weights = linkage.with_weights
+    if report.verdict and weights and weights.stage != "after":
+        weights = None
+    for title, figure, colour in (
+        ("Before hardening" if report.verdict else "With the outputs", linkage.before, BEFORE),
+        ("After, with the outputs", linkage.after, AFTER),
+        ("After, with the weights" if report.verdict else "With the weights", weights, "#6a4bc4"),
+    ):
+        if figure:
+            yield Tile(title, wording.linked(figure), Span.of(figure), colour)
+    if linkage.before and (chance := linkage.before.chance):
+        yield Tile("By guessing", wording.per_thousand(chance), Span.exactly(chance), NEUTRAL)
+
+
+def overview(report: Report) -> list[Section]:
+    parts = {
+        "The limits": _limits(report),
+        "The attacker assumed": _attacker(report),
+        "What the model can still do" if report.verdict else "What the model can do": _skills(report),
+        "What is not protected" if report.verdict else "What else to know": _exposure(report),
+    }
+    return [Section(title, [Points(points)]) for title, each in parts.items() if (points := list(each))]
+
+
+def _limits(report: Report) -> Iterator[Point]:
+    for row in limits.summaries(report):
+        aside = "" if row.decides else " Not part of this verdict."
+        yield Point(f"{row.name}:", f"{row.measured}. Limit: {row.limit}.{aside}", row.outcome)
+    if report.privacy and (composed := report.privacy.composed) and composed.runs > 1:
+        yield Point(
+            "With earlier runs,",
+            f"epsilon is {composed.epsilon:.3g} over {composed.runs:,} runs. No limit applies to that total.",
+        )
+
+
+def _attacker(report: Report) -> Iterator[Point]:
+    yield Point("Holds", "de-identified images and, apart from them, the reports, and tries to pair them up.")
+    if report.threat == "weights":
+        yield Point("Has the weights,", "so can change the model and look inside it.")
+    elif report.threat:
+        yield Point("Sees only the model's outputs,", "as from a service that keeps the weights to itself.")
+    if known := [n for f in report.measurements if type(n := f.params.get("known")) is int]:
+        yield Point("May already know", f"{max(known):,} true pairs, and learn from them.")
+    tried = {figure.audit for figure in report.measurements}
+    if untried := [attacker.title for attacker in ON_OUTPUTS if attacker.audit not in tried]:
+        yield Point("Did not try", f"{' or '.join(untried)}, so may link far more than is shown.")
+
+
+def _skills(report: Report) -> Iterator[Point]:
+    found = [p for p in figures.pairs(report, TEST) if p.last.metric in glossary.SKILLS and not p.last.params]
+    for pair in found:
+        scores = pair.value(pair.before)
+        if report.verdict:
+            scores = f"{pair.value(pair.after)}, was {scores}"
+        scale = " (AUROC: 50% is guessing)" if pair is found[0] else ""
+        yield Point(f"{glossary.SKILLS[pair.last.metric]}:", f"{scores}{scale}.")
+    if not found:
+        yield Point("Not measured.", "This run says nothing of how useful the model is.")
+    for sentence in wording.given_up(report):
+        yield Point("Given up:", sentence)
+
+
+def _exposure(report: Report) -> Iterator[Point]:
+    if source := report.source:
+        if source.public:
+            lead = f"The {'original' if report.verdict else 'model'} is public, so anyone can still use it."
+            yield Point(lead, "No hardening changes what it links.")
+        elif report.verdict:
+            unknown = " Whether it is public is not known." if source.public is None else ""
+            yield Point("The original model.", f"Whoever has it still links as many as before.{unknown}")
+    if report.verdict:
+        yield _weights(report)
+    yield from _beyond_the_headline(report)
+    if report.verdict:
+        yield Point("What the original memorised", "in its own training is not covered by epsilon.")
+    yield Point("Other attackers and other data.", "A new method, or another hospital, may link more.")
+    for notice in wording.agreements(report):
+        yield Point("Data agreement.", notice)
+
+
+def _weights(report: Report) -> Point:
+    found = (linkage.with_weights for linkage in report.linkage.values())
+    worst = max((f for f in found if f and f.stage == "after"), key=lambda f: f.value, default=None)
+    if worst is None:
+        return Point("The weights.", "What their holder could link was not measured.")
+    return Point("The weights.", f"Their holder links {wording.linked(worst)} of 1,000{_where(worst)}.")
+
+
+def _beyond_the_headline(report: Report) -> Iterator[Point]:
+    """An average can look low while a few links are sure, or one group stays exposed."""
+    stage = "after" if report.verdict else "before"
+    final = [f for f in report.measurements if f.stage == stage and 0 <= f.value <= 1]
+    others = (
+        f
+        for f in final
+        if f.metric == "recall@1" and "group" not in f.params and not glossary.gate_attacker(f)
+        if (shown := getattr(figures.headline(report, f.cohort), stage)) is None or f.value > shown.value
+    )
+    if other := max(others, key=_value, default=None):
+        yield Point(
+            f"The audit {other.audit} links {wording.linked(other)} of 1,000{_where(other)}.",
+            glossary.description(report, other.audit),
+        )
+    claims = [f for f in final if f.metric == "precision" and type(f.params.get("links")) is int]
+    if sure := max([f for f in claims if f.params["links"] == 100] or claims, key=_value, default=None):
+        yield Point(
+            "The surest links.",
+            f"Of an attacker's best {sure.params['links']:,}, {wording.percent(sure.value)} are right "
+            f"(audit {sure.audit}){_where(sure)}.",
+        )
+    groups = (f for f in final if f.metric == "recall@1" and "group" in f.params)
+    if group := max(groups, key=_value, default=None):
+        name = " ".join(glossary.parameters(group, without=("pool",)))
+        yield Point("The most exposed group,", f"{name}: {wording.linked(group)} of 1,000{_where(group)}.")
+
+
+def _value(figure: Figure) -> float:
+    return figure.value
+
+
+def _where(figure: Figure) -> str:
+    return "" if figure.cohort == TEST else f", in {wording.cohort_name(figure.cohort)}"

@@ -1,0 +1,137 @@
+"""The differential privacy statement, the licence, and where everything came from."""
+
+import json
+from collections.abc import Iterator
+
+from vlmharden.checkpoint.side_files import is_notice
+from vlmharden.report import wording
+from vlmharden.report.blocks import Block, Cell, Code, Fields, Files, Paragraph, Point, Section, Table
+from vlmharden.report.schema import Privacy, Report
+
+
+def privacy_statement(report: Report) -> Iterator[Section]:
+    if (privacy := report.privacy) is None:
+        return
+    blocks: list[Block] = [Paragraph(wording.budget_line(report))]
+    if privacy.epsilon is not None and privacy.mechanisms:
+        blocks.append(
+            Paragraph(
+                "Epsilon bounds how much any one training patient can have changed the hardened model; "
+                "smaller is stronger. It does not measure linkage: the attacks above do. "
+                "The fields are those of OpenDP's registry of deployments."
+            )
+        )
+    blocks.append(Fields(list(_registry_fields(report, privacy))))
+    yield Section("Differential privacy", blocks)
+
+
+def _registry_fields(report: Report, privacy: Privacy) -> Iterator[Point]:
+    steps = [
+        f"{each.mitigation}: Gaussian noise on clipped per-patient gradients, with noise multiplier "
+        f"{each.noise_multiplier:.4g}, Poisson sample rate {each.sample_rate:.4g} and "
+        f"{wording.plural(each.steps, 'step')}."
+        for each in privacy.mechanisms
+    ]
+    if steps:
+        steps.append(f"Sampling and noise: {privacy.randomness}; the key was not kept.")
+    if privacy.epsilon is None:
+        yield Point("Privacy parameters", "None. There is no guarantee.")
+        yield Point("Mechanisms", " ".join(steps) or "None.")
+        yield Point("Unprotected quantities", "Everything, the changed weights included.")
+        return
+    yield Point(
+        "Variant", "Approximate differential privacy, in the central model: the owner holds the data."
+    )
+    yield Point("Privacy unit", "The patient: adding or removing all of one patient's images and reports.")
+    yield Point("Privacy parameters", f"Epsilon {privacy.epsilon:.3g}, delta {privacy.delta:.3g}.")
+    yield Point("Mechanisms", " ".join(steps) or "None: no mitigation read a patient's data.")
+    yield Point(
+        "Composition",
+        f"All steps of {', '.join(report.mitigations)} are accounted together: {privacy.accountant}. "
+        "The ledger's total adds every run in it that may share a patient with this one. "
+        "It knows nothing of runs made with another ledger.",
+    )
+    yield Point(
+        "Preprocessing and hyperparameter tuning",
+        "Tuning is not accounted for in this run's epsilon. Each trial is entered in the ledger, "
+        "but choosing among trials by their audit figures is not covered.",
+    )
+    yield Point(
+        "Unprotected quantities",
+        "The number of training patients and the names of the labels are treated as public. "
+        "The counts and figures given here carry no noise, and are not covered. Nor is what the original "
+        "model memorised, or any patient outside the training rows.",
+    )
+
+
+def licence(report: Report) -> Iterator[Section]:
+    if (source := report.source) is None:
+        return
+    credit = source.repo_id or "a model from a local folder"
+    terms = ", ".join(source.license.values())
+    if report.verdict:
+        credit = (
+            f"A changed copy of {credit}, made with vlmharden ({', '.join(report.mitigations)}). "
+            "The original is the work of its own authors; the changes are not"
+        )
+        terms = terms and f"{terms}, carried over from the source"
+    terms = terms or "The source's card states none. Find out its terms before sharing"
+    blocks: list[Block] = [Fields([Point("Credit", f"{credit}."), Point("Licence", f"{terms}.")])]
+    if notices := [name for name in report.files if is_notice(name)]:
+        blocks.append(Files("These terms and notices ship with the model, and must stay with it:", notices))
+    if report.verdict:
+        blocks += [
+            Paragraph("To load it, set source to its folder or repository:"),
+            Code(source.loading_code),
+        ]
+    yield Section("Licence and use" if report.verdict else "Licence", blocks)
+
+
+def provenance(report: Report) -> Section:
+    # As stored, so that a report gives the same card before and after it is written.
+    settings = report.model_dump(mode="json", include={"settings"})["settings"]
+    tables = {
+        ("Plugins", "Plugin", "What it does", "From"): [
+            [Cell(p.name, p.kind), Cell(p.description), Cell(p.origin)] for p in report.plugins
+        ],
+        ("Files", "File", "SHA-256"): [[Cell(name), Cell(digest)] for name, digest in report.files.items()],
+        ("Settings", "Section", "Values"): [
+            [
+                Cell(name),
+                Cell("; ".join(f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in own.items())),
+            ]
+            for name, own in settings.items()
+            if own
+        ],
+    }
+    listed = (Table(title, header, rows) for (title, *header), rows in tables.items() if rows)
+    return Section("Provenance", [Fields(list(_origins(report))), *listed])
+
+
+def _origins(report: Report) -> Iterator[Point]:
+    if source := report.source:
+        yield Point("Source", f"{_pinned(source.repo_id, source.commit)}, in the layout {source.family}.")
+        for companion in source.companions:
+            yield Point("Further files from", f"{_pinned(companion.repo_id, companion.commit)}.")
+    else:
+        yield Point("Source", "A file of embeddings. The model that made them was not seen.")
+    for name, counts in report.cohorts.items():
+        text = f"{counts.images:,} images, {counts.studies:,} studies, {counts.patients:,} patients."
+        if counts.truncated_texts:
+            text += (
+                f" {wording.percent(counts.truncated_texts)} of reports were cut at the model's token limit."
+            )
+        yield Point(f"Cohort {name}", text)
+    for name, notes in report.reading.items():
+        told = (
+            f"{key.replace('_', ' ')}: {str(v).rstrip('.')}" for key, v in notes.items() if key != "notice"
+        )
+        yield Point(f"Reading of {name}", "; ".join(told) + ".")
+    yield Point("Made", report.created)
+    yield Point("Versions", ", ".join(f"{name} {version}" for name, version in report.versions.items()))
+
+
+def _pinned(repo_id: str | None, commit: str | None) -> str:
+    if repo_id is None:
+        return "A local folder"
+    return f"{repo_id} at commit {commit}" if commit else f"{repo_id}, commit unknown"
