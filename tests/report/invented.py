@@ -1,0 +1,146 @@
+"""Reports with invented figures, one for each way that a run can end."""
+
+from vlmharden.gate.threats import summarise
+from vlmharden.report.schema import Check, Figure, Report
+
+HOSTILE = "<script>x</script> | [a](http://127.0.0.1:9/b) ![i](c) **d** `e` {{ 7 }}\n---\n# f \x1b[31m"
+COUNTS = {"images": 2400, "studies": 2000, "patients": 900, "labels": ["Edema"]}
+PRIVACY = {
+    "epsilon": 0.3397,
+    "delta": 6e-6,
+    "mechanisms": [{"mitigation": "cut", "noise_multiplier": 8.164, "sample_rate": 0.05, "steps": 200}],
+    "composed": {"runs": 4, "epsilon": 0.71, "delta": 6e-6},
+    "accountant": "Rényi DP",
+    "randomness": "AES",
+}
+SOURCE = {
+    "repo_id": "lab/source",
+    "commit": "a" * 40,
+    "public": True,
+    "family": "clip",
+    "license": {"license": "mit"},
+    "library": "transformers",
+    "loading_code": "model = load(source)",
+}
+
+
+def rate(audit, metric, before, after, chance=0.001, cohort="test", **params):
+    shared = {"audit": audit, "metric": metric, "cohort": cohort, "params": params, "chance": chance}
+    return [
+        Figure(**shared, stage=stage, value=v, low=0.9 * v, high=min(1.1 * v + 0.0002, 1), queries=2400)
+        for stage, v in (("before", before), ("after", after))
+    ]
+
+
+def figures(cohort="test", label="Edema"):
+    rows = [
+        ("retrieval", "recall@1", 0.8, 0.2, 0.01, {"pool": 100}),
+        ("retrieval", "recall@1", 0.5, 0.02, 0.001, {"pool": 1000}),
+        ("retrieval", "recall@1", 0.4, 0.0, 0.0005, {"pool": 2000}),
+        ("retrieval", "mrr", 0.6, 0.08, 0.007, {"pool": 1000}),
+        ("hard-negatives", "recall@1", 0.45, 0.03, 0.002, {"pool": 500}),
+        ("realign", "recall@1", 0.6, 0.05, 0.001, {"pool": 1000}),
+        ("refit", "recall@1", 0.55, 0.1, 0.001, {"pool": 1000, "input": "outputs", "known": 1000}),
+        ("refit", "recall@1", 0.7, 0.7, 0.001, {"pool": 1000, "input": "backbones", "known": 1000}),
+        ("attributes", "recall@1", 0.9, 0.3, 0.0005, {"pool": 2000, "attacker": "strongest"}),
+        ("confident-links", "precision", 1.0, 0.6, 0.0005, {"attacker": "strongest", "links": 10}),
+        ("confident-links", "precision", 0.9, 0.4, 0.0005, {"attacker": "strongest", "links": 100}),
+        ("subgroups", "recall@1", 0.7, 0.08, 0.001, {"pool": 1000, "by": "sex", "group": "F"}),
+        ("subgroups", "recall@1", 0.6, 0.25, 0.001, {"pool": 1000, "by": "finding", "group": label}),
+        ("utility", "zero-shot-auroc", 0.85, 0.84, 0.5, {}),
+        ("utility", "zero-shot-auroc", 0.88, 0.86, 0.5, {"label": label}),
+    ]
+    return [figure for *numbers, params in rows for figure in rate(*numbers, cohort, **params)]
+
+
+def fell(attacker, value, outcome="pass"):
+    interval = {"value": value, "low": value - 0.02, "high": value + 0.02}
+    name = f"Recall@1, {attacker}, pool of 1,000"
+    return Check(name=name, cohort="test", kind="min_reduction", limit=0.5, outcome=outcome, **interval)
+
+
+CHECKS = [
+    fell("cosine search", 0.96),
+    fell("refit on the outputs", 0.83),
+    Check(
+        name="Recall@1, refit on the backbones, pool of 1,000",
+        cohort="test",
+        kind="max_gain",
+        threat="weights",
+        limit=0,
+        outcome="fail",
+        value=0.4,
+    ),
+    Check(name="Epsilon", kind="budget", limit=1, outcome="pass", value=0.3397),
+]
+
+
+def release(measurements=None, cohorts=("test",), **changes):
+    measurements = figures() if measurements is None else measurements
+    plugin = {"name": "cut", "kind": "mitigation", "origin": "cutter 1.2", "description": "Cuts."}
+    fields = {
+        "verdict": "pass",
+        "threat": "outputs",
+        "verdicts": {"outputs": "pass", "weights": "fail"},
+        "linkage": {cohort: summarise(measurements, cohort, 1000) for cohort in cohorts},
+        "synthetic": True,
+        "created": "2026-01-02T03:04:05+00:00",
+        "measurements": measurements,
+        "checks": CHECKS,
+        "problems": [],
+        "not_run": [{"audit": "membership", "cohort": "test", "text": "it needs training rows"}],
+        "notes": [],
+        "privacy": PRIVACY,
+        "mitigations": ["cut"],
+        "source": SOURCE,
+        "cohorts": dict.fromkeys(cohorts, COUNTS),
+        "reading": {"test": {"format": "table", "notice": "Read the data agreement."}},
+        "files": {"LICENSE": "b" * 64, "model.safetensors": "c" * 64},
+        "settings": {"cut": {"widths": (1, 2), "rate": 1.0}},
+        "versions": {"vlmharden": "0.1.0"},
+        "plugins": [{**plugin, "gives_up": "Free text is gone."}],
+    }
+    return Report(**fields | changes)
+
+
+def audit(measurements=None, **changes):
+    before = [f for f in (figures() if measurements is None else measurements) if f.stage == "before"]
+    nothing = {"verdict": None, "threat": None, "verdicts": {}, "checks": [], "privacy": None, "files": {}}
+    return release(before, **nothing | {"mitigations": [], "plugins": []} | changes)
+
+
+def hostile():
+    odd = rate("odd", HOSTILE, 0.3, 0.2, **{HOSTILE: HOSTILE})
+    return release(
+        [*figures(label=HOSTILE), *figures(HOSTILE), *odd],
+        cohorts=("test", HOSTILE),
+        notes=[{"audit": "odd", "cohort": HOSTILE, "text": HOSTILE}],
+        checks=[Check(name=HOSTILE, cohort=HOSTILE, kind="measured", outcome="pass", reason=HOSTILE)],
+        source=SOURCE | {"license": {"license": HOSTILE}, "loading_code": "```\n<script>x</script>"},
+        reading={"test": {"notice": HOSTILE, HOSTILE: HOSTILE}},
+        settings={"odd": {HOSTILE: HOSTILE}},
+        plugins=[
+            {"kind": "mitigation"} | dict.fromkeys(("name", "origin", "description", "gives_up"), HOSTILE)
+        ],
+    )
+
+
+FAILED = {"verdict": "fail", "verdicts": {"outputs": "fail", "weights": "fail"}}
+CRASH = "In the test cohort after hardening, the embeddings have collapsed."
+ENDINGS = {
+    "pass": release(),
+    "pass under weights": release(threat="weights", verdicts={"outputs": "pass", "weights": "pass"}),
+    "fail": release(**FAILED, checks=[*CHECKS, fell("realigned search", -0.2, "fail")]),
+    "nothing after": release(audit().measurements, verdict="inconclusive", problems=[CRASH]),
+    "non-private": release(**FAILED, privacy=PRIVACY | {"epsilon": None, "delta": None, "mechanisms": []}),
+    "control": release(
+        **FAILED,
+        privacy=PRIVACY | {"epsilon": 0, "delta": 0, "mechanisms": [], "composed": None},
+        checks=[Check(name="turn", kind="control", outcome="fail", reason="a control")],
+    ),
+    "external": release([*figures(), *figures("abroad")], cohorts=("test", "abroad")),
+    "audit": audit(),
+    "embeddings": audit(source=None),
+    "unreliable": audit([], problems=[CRASH]),
+    "hostile": hostile(),
+}

@@ -1,0 +1,126 @@
+"""The pages as Chromium shows them."""
+
+import os
+import re
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from report.invented import ENDINGS, HOSTILE
+from vlmharden.report import wording
+from vlmharden.report.comparison import Comparison, Entry, write_comparison
+from vlmharden.report.page import render_page
+
+OFF_THE_NETWORK = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    if chromium is None and "CI" not in os.environ:
+        pytest.skip("chromium is not on PATH")
+    assert chromium, "CI needs chromium on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=OFF_THE_NETWORK)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file, and fails if it asks for anything else or the browser complains of it."""
+    page = browser.new_page(viewport={"width": 1366, "height": 900}, offline=True)
+    requests, complaints = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))  # Blocked requests land here.
+
+    def open_file(path):
+        page.goto(path.as_uri())
+        assert (requests, complaints) == ([path.as_uri()], [])
+        return page
+
+    yield open_file
+    page.close()
+
+
+@pytest.fixture
+def show(visit, tmp_path):
+    def open_report(ending):
+        (tmp_path / "report.html").write_text(render_page(ENDINGS[ending]), "utf-8")
+        return visit(tmp_path / "report.html")
+
+    return open_report
+
+
+def centre(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_the_page_stands_alone_and_fits_a_desk_and_a_phone(show, ending):
+    page = show(ending)
+    assert page.inner_text("#verdict p") == wording.verdict_line(ENDINGS[ending])
+    for width in (1366, 390):
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+@pytest.mark.parametrize("ending", ["pass", "fail", "audit"])
+def test_the_first_screen_holds_the_whole_overview(show, ending):
+    box = show(ending).locator(".first").bounding_box()
+    assert box["y"] + box["height"] < 900
+
+
+def test_the_pictures_put_their_marks_where_the_figures_are(show):
+    page = show("pass")
+    row = page.locator("table.strips tr", has_text="Corrects the outputs first")
+    zero, most = (
+        centre(page.locator(".strips thead").first.get_by_text(t, exact=True))[0] for t in ("0%", "60%")
+    )
+    before, after = (centre(mark)[0] for mark in row.locator("circle").all())
+    assert (before, after) == pytest.approx((most, zero + (most - zero) * 0.05 / 0.6), abs=1.5)
+
+    plot = page.locator(".plot").first
+    x, y = centre(plot.locator(".series circle").first)
+    assert x == pytest.approx(centre(plot.get_by_text("100", exact=True))[0], abs=1.5)
+    assert y == pytest.approx(centre(plot.get_by_text("80%", exact=True))[1], abs=2)
+
+    # A dot every four units, from the start of each line.
+    lines = [
+        re.findall(r"h([\d.]+)", path.get_attribute("d"))
+        for path in page.locator(".tiles path:last-child").all()
+    ]
+    assert [sum(float(length) // 4 + 1 for length in each) for each in lines] == [600, 100, 700, 1]
+
+
+def test_the_page_prints_with_room_to_sign(show):
+    page = show("pass")
+    assert not page.is_visible(".signature")
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 695, "height": 950})  # Within the margins of both A4 and Letter.
+    assert (page.is_visible(".signature"), page.is_visible("nav")) == (True, False)
+    assert page.locator(".first").bounding_box()["height"] < 950
+    assert page.evaluate("document.documentElement.scrollWidth") == 695
+
+
+def test_names_stay_text(show):
+    page = show("hostile")
+    assert page.locator("script, img, a:not([href^='#']):not([href='model/LICENSE'])").count() == 0
+    assert page.get_by_text("<script>x</script> | [a]").count() > 10
+
+
+def test_a_comparison_draws_every_model(visit, tmp_path):
+    entries = [Entry(name=HOSTILE, report=ENDINGS["pass"]), Entry(name="turn", report=ENDINGS["control"])]
+    write_comparison(Comparison(candidates=entries), tmp_path)
+    page = visit(tmp_path / "comparison.html")
+    assert (page.locator(".series").count(), page.locator("script").count()) == (3, 0)
+    labels = [text.text for text in ElementTree.parse(tmp_path / "comparison.svg").iterfind(".//{*}text")]
+    assert {"original", wording.one_line(HOSTILE), "Probe AUROC: not measured"} <= set(labels)

@@ -1,0 +1,236 @@
+"""The terminal summary, the card and the page tell one story, however a run ends."""
+
+import html
+import re
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+from report import invented
+from report.invented import ENDINGS, HOSTILE
+from vlmharden.report import limits, wording
+from vlmharden.report.card import render_card
+from vlmharden.report.page import render_page
+from vlmharden.report.schema import Check, Figure, Report
+from vlmharden.report.terminal import print_report
+
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+def words(markup):
+    return " ".join(html.unescape(re.sub(r"(?s)<style>.*</style>|<[^>]*>", " ", markup)).split())
+
+
+@pytest.fixture
+def terminal(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    return lambda report: print_report(report) or capsys.readouterr().out
+
+
+def documents(report):
+    """What a reader sees of the page and, for a release, of the card."""
+    card = [MARKDOWN.render(ModelCard(render_card(report)).text)] if report.verdict else []
+    return [words(markup) for markup in (render_page(report), *card)]
+
+
+@pytest.fixture
+def views(terminal):
+    return lambda report: [" ".join(terminal(report).split()), *documents(report)]
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        (
+            "pass",
+            "PASS: fit for serving outputs, not for handing out weights (whoever holds them links 70.0%",
+        ),
+        (
+            "pass",
+            "Of 1,000 X-rays, 600 (at most 661) were linked to their report before and 100 (at most 111) "
+            "after, against 1 by guessing.",
+        ),
+        ("pass", "epsilon 0.34 at delta 6e-06"),
+        ("pass", "4 private runs on these patients: epsilon 0.71"),
+        ("pass", "Given up: Free text is gone."),
+        ("pass", "Read the data agreement."),
+        ("pass", "anyone can still use it"),
+        ("pass", "Synthetic"),
+        ("pass", "Not run on test: membership, because it needs training rows."),
+        ("pass under weights", "PASS: fit for serving outputs and for handing out weights."),
+        ("fail", "FAIL: this release broke a limit"),
+        ("nothing after", "INCONCLUSIVE"),
+        ("nothing after", "(after was not measured)"),
+        ("nothing after", invented.CRASH),
+        ("non-private", "There is no epsilon"),
+        ("control", "never passes"),
+        ("external", "Measured on the external cohort abroad"),
+        ("audit", "600 (at most 661) were linked to their report, against 1 by guessing."),
+        ("embeddings", "gives no verdict"),
+        ("unreliable", "UNRELIABLE"),
+        ("unreliable", "Linkage was not measured"),
+    ],
+)
+def test_every_view_says(views, ending, expected):
+    for text in views(ENDINGS[ending]):
+        assert expected in text
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_no_view_claims_more_than_was_found(views, terminal, ending):
+    report = ENDINGS[ending]
+    for text in views(report):
+        assert not re.search("anonym|complian", text, re.IGNORECASE)
+        assert ("fit for serving" in text) == (report.verdict == "pass")
+    *lines, last = terminal(report).splitlines()
+    assert last == wording.verdict_line(report)
+    assert max(map(len, lines)) <= 80
+    assert "…" not in "".join(lines)
+
+
+def test_the_first_screen_names_what_links_more_than_the_headline():
+    for text in documents(ENDINGS["pass"]):
+        first = text[: text.index("Linkage against pool size")]
+        for expected in (
+            "Linkage on the outputs, worst of 2: fell 83.0%",
+            "Not part of this verdict",
+            "Their holder links 700 (at most 771)",
+            "The audit attributes links 300",
+            "best 100, 40.0% are right",
+            "finding Edema: 250",
+            "84.0%, was 85.0%",
+        ):
+            assert expected in first
+
+
+def test_a_run_without_privacy_states_no_privacy_unit():
+    assert all("Privacy unit" in text for text in documents(ENDINGS["pass"]))
+    assert not any("Privacy unit" in text for text in documents(ENDINGS["non-private"]))
+
+
+@pytest.mark.parametrize("name", sorted({figure.audit for figure in invented.figures()}))
+def test_any_one_audit_is_enough_for_every_view(views, name):
+    own = [figure for figure in invented.figures() if figure.audit == name]
+    for report in (invented.audit(own), invented.release(own)):
+        assert all(name in text for text in views(report))
+        assert all("so may link far more" in text for text in documents(report))
+
+
+def test_an_audit_without_the_gates_pool_leads_with_the_pool_that_it_has(views):
+    for text in views(invented.audit(invented.rate("retrieval", "recall@1", 0.8, 0, 0.01, pool=100))):
+        assert "800 (at most 881) were linked to their report, against 10 by guessing" in text
+        assert "among 100 reports" in text
+
+
+@pytest.mark.parametrize(
+    ("metric", "fields", "shown"),
+    [
+        ("mean_distance", {"value": 1234.5, "chance": 7.5}, "1,234"),
+        ("overlap", {"value": 0.4321}, "0.4321"),
+        ("words", {"value": 3.75, "low": 3.5, "high": 4.0}, "3.75"),
+        ("mrr", {"value": 0.4321, "low": 0.4, "high": 0.5}, "43.2%"),
+        ("recall@1", {"value": 0.4321, "low": 0.4, "high": 0.5, "params": {"pool": "all"}}, "43.2%"),
+        ("precision", {"value": 0.4321, "low": 0.4, "high": 0.5, "params": {"links": 0}}, "43.2%"),
+        ("leak", {"value": 0.4321, "params": {"label": "Edema", "score": "cosine", "group": 3}}, "0.4321"),
+    ],
+)
+def test_a_third_partys_figure_is_in_every_view(views, metric, fields, shown):
+    figure = Figure(
+        **{"audit": "theirs", "stage": "after", "cohort": "test", "metric": metric, "params": {}} | fields
+    )
+    report = invented.release([*invented.figures(), figure])
+    for text in views(report):
+        assert re.search(f"theirs {metric}.{{0,80}} {re.escape(shown)} ", text)
+    assert f"theirs/{metric}" in [
+        result.metric_type for result in ModelCard(render_card(report)).data.eval_results
+    ]
+
+
+def test_every_figure_is_on_the_card_and_the_page():
+    values = [0.101 + 0.002 * number for number in range(len(invented.figures()))]
+    distinct = [
+        figure.model_copy(update={"value": value, "low": 0.0, "high": 1.0})
+        for figure, value in zip(invented.figures(), values, strict=True)
+    ]
+    for text in documents(invented.release(distinct)):
+        assert not [value for value in values if f"{100 * value:.1f}%" not in text]
+
+
+def test_the_cards_metadata_gives_the_shipped_models_figures():
+    data = ModelCard(render_card(ENDINGS["external"])).data
+    assert (data.license, data.base_model, data.model_name) == ("mit", "lab/source", "source-hardened")
+    found = {(r.dataset_split, r.metric_name): r.metric_value for r in data.eval_results}
+    assert found["abroad", "retrieval: recall@1, pool 1,000"] == 0.02
+    assert found["test", "utility: zero-shot-auroc"] == 0.84
+    assert ModelCard(render_card(invented.release(problems=["Collapsed."]))).data.eval_results is None
+
+
+@pytest.mark.parametrize("ending", [name for name, report in ENDINGS.items() if report.verdict])
+def test_the_card_is_the_same_from_the_written_report(ending):
+    report = ENDINGS[ending]
+    assert render_card(Report.model_validate_json(report.model_dump_json())) == render_card(report)
+
+
+def test_names_stay_text_in_markdown_yaml_and_the_terminal(terminal):
+    card = ModelCard(render_card(ENDINGS["hostile"]))
+    assert card.data.license == HOSTILE
+    markup = MARKDOWN.render(card.text)
+    harmless = MARKDOWN.render(ModelCard(render_card(ENDINGS["external"])).text)
+    assert set(re.findall(r"<(\w+)", markup)) == set(re.findall(r"<(\w+)", harmless))
+    assert re.findall(r'href="([^"]*)"', markup) == ["LICENSE"]
+    assert markup.count("<h1>") == 1
+    assert f"<td>{html.escape(wording.one_line(HOSTILE), quote=False)}</td>" in markup
+    assert "\x1b" not in terminal(ENDINGS["hostile"])
+
+
+@pytest.mark.parametrize(
+    ("fraction", "nearest", "upper"),
+    [
+        (0, "0", "0"),
+        (2.31e-8, "0.000023", "0.000024"),
+        (0.00194, "1.9", "2"),
+        (0.07, "70", "70"),
+        (1, "1,000", "1,000"),
+    ],
+)
+def test_a_small_rate_is_not_rounded_to_nothing_nor_a_bound_down(fraction, nearest, upper):
+    assert (wording.per_thousand(fraction), wording.per_thousand(fraction, up=True)) == (nearest, upper)
+
+
+@pytest.mark.parametrize(
+    ("kind", "numbers", "limit", "measured"),
+    [
+        ("max", (0.05, 0.02, 0.01, 0.03), "at most 5%", "2.00% (1.00 to 3.00)"),
+        ("max", (5, 0.5, 0.4, 0.6), "at most 5", "0.5 (0.4 to 0.6)"),
+        (
+            "max_loss",
+            (0.01, -0.002, -0.005, 0.001),
+            "loses at most 1 point",
+            "gained 0.20 points (-0.10 to 0.50)",
+        ),
+        (
+            "min_reduction",
+            (0.5, -2, -3, -1),
+            "excess over guessing falls by 50% or more",
+            "rose 200.0% (100.0 to 300.0)",
+        ),
+    ],
+)
+def test_a_limit_is_told_in_its_own_unit_and_direction(kind, numbers, limit, measured):
+    fields = dict(zip(("limit", "value", "low", "high"), numbers, strict=True))
+    check = Check(name="x", kind=kind, outcome="pass", **fields)
+    assert (limits.limit(check), limits.measured(check)) == (limit, measured)
+
+
+def test_a_failed_limit_is_not_hidden_among_passed_ones():
+    first = limits.summaries(ENDINGS["fail"])[0]
+    assert (first.outcome, first.name) == ("fail", "Linkage on the outputs, worst of 3")
+
+
+def test_the_page_needs_no_heavy_import():
+    heavy = "{'huggingface_hub', 'matplotlib', 'numpy', 'torch'}"
+    code = f"import sys, vlmharden.report.page; print(*{heavy} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
