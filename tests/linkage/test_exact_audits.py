@@ -69,7 +69,7 @@ def test_counts_match_the_full_score_matrix(tiles):
     own = scores[np.arange(len(scores)), pairs.records.study][:, None]
     assert pairs.rivals.above.sum(1).tolist() == (scores > own).sum(1).tolist()
     assert pairs.rivals.tied.sum(1).tolist() == ((scores == own).sum(1) - 1).tolist()
-    won = Pool.random(pairs.rivals, 40).with_ties_won().recall(1)
+    won = Pool.random(pairs.rivals, 40).with_ties_won.recall(1)
     assert won == pytest.approx(((scores > own).sum(1) == 0).astype(float))
 
 
@@ -117,7 +117,7 @@ def test_row_order_changes_nothing(tiles):
 def test_a_collapsed_model_scores_chance(tiles):
     pairs = tiny.pairs(tiny.records(range(50)), torch.randn(50, 8), torch.ones(50, 8))
     assert Pool.random(pairs.rivals, 20).recall(5) == pytest.approx(0.25)
-    assert Pool.random(pairs.rivals, 20).with_ties_won().recall(1) == pytest.approx(1)
+    assert Pool.random(pairs.rivals, 20).with_ties_won.recall(1) == pytest.approx(1)
 
 
 def test_different_reports_with_equal_scores_tie(tiles):

@@ -25,7 +25,7 @@ def recall(
         patients,
         params={"pool": pool.size, **(params or {})},
         chance=min(k / pool.size, 1),
-        ties_as_hits=float(pool.with_ties_won().recall(k).mean()),
+        ties_as_hits=float(pool.with_ties_won.recall(k).mean()),
         details=details,
     )
 
@@ -40,7 +40,7 @@ def paper_metrics(pool: Pool, patients: Indices) -> Iterator[Measurement]:
         patients,
         params={"pool": pool.size},
         chance=float(np.mean(1 / np.arange(1, pool.size + 1))),
-        ties_as_hits=float(pool.with_ties_won().reciprocal_rank().mean()),
+        ties_as_hits=float(pool.with_ties_won.reciprocal_rank().mean()),
     )
 
 

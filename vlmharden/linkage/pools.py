@@ -5,9 +5,10 @@ above and level with the true report are hypergeometric. Ties are broken at rand
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from scipy.special import digamma, gammaln
+import torch
 
 from vlmharden.cohort.records import Indices
 from vlmharden.linkage.ranking import Rivals
@@ -48,6 +49,7 @@ class Pool:
         )
         return cls(size, above, tied, population, last_above, last_tied, size - 1 - taken)
 
+    @cached_property
     def with_ties_won(self) -> "Pool":
         return replace(self, certain_tied=np.zeros_like(self.tied), tied=np.zeros_like(self.tied))
 
@@ -58,22 +60,25 @@ class Pool:
     def reciprocal_rank(self) -> Floats:
         return self._expect(None)
 
-    def _expect(self, k: int | None) -> Floats:
+    @cached_property
+    def _cases(self) -> tuple[Indices, Indices]:
+        """Queries with the same counts are worked out once: the distinct counts, and each query's place."""
         table = np.stack(
             [self.certain_above, self.certain_tied, self.population, self.above, self.tied, self.draws]
         )
         order = np.lexsort(table)
         is_new = np.r_[True, np.diff(table[:, order]).any(0)]
-        cases = table[:, order[is_new]]
-        log_factorial = gammaln(np.arange(self.population.max() + 1) + 1.0)
-        harmonic = digamma(np.arange(self.size + 1) + 1.0)  # Off by a constant, which cancels.
+        return table[:, order[is_new]], (is_new.cumsum() - 1)[order.argsort()]
+
+    def _expect(self, k: int | None) -> Floats:
+        cases, place = self._cases
+        log_factorial = torch.arange(1, int(self.population.max()) + 2).double().lgamma().numpy()
+        harmonic = np.r_[0, np.cumsum(1 / np.arange(1, self.size + 1))]
         values = [
             _expect_cases(chunk, k, log_factorial, harmonic)
             for chunk in np.split(cases, range(_CASES_AT_ONCE, cases.shape[1], _CASES_AT_ONCE), axis=1)
         ]
-        result = np.empty(len(order))
-        result[order] = np.concatenate(values)[is_new.cumsum() - 1]
-        return result.clip(0, 1)
+        return np.concatenate(values).clip(0, 1)[place]
 
 
 def _expect_cases(cases: Indices, k: int | None, log_factorial: Floats, harmonic: Floats) -> Floats:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from vlmharden.cohort.records import Indices, Records
 from vlmharden.compute import product
@@ -22,18 +24,19 @@ class Rings:
     group: Indices
     """Each study's group. The studies of a group always share a ring."""
     count: int
-    ring_of_groups: Callable[[Indices], Tensor]
-    """From query rows to the ring of every group, as rows x groups."""
+    around: Callable[[Indices], Tensor]
+    """From some groups to the ring in which every group lies around each, as those x all."""
 
     @classmethod
     def by_labels(cls, records: Records) -> "Rings":
         """The Hamming distance between label vectors, in which 1 is positive and all else is not."""
-        vectors, group = np.unique(records.labels[records.first_rows] == 1, axis=0, return_inverse=True)
-        signs = torch.from_numpy(vectors).float() * 2 - 1
+        vectors = torch.from_numpy(records.labels[records.first_rows] == 1).float() * 2 - 1
+        first, group = distinct_rows(vectors)
+        signs = vectors[first]
         width = signs.shape[1]
 
-        def distances(rows: Indices) -> Tensor:
-            return (width - signs[group[records.study[rows]]] @ signs.T).long() >> 1
+        def distances(groups: Indices) -> Tensor:
+            return (width - signs[groups] @ signs.T).long() >> 1
 
         return cls(group, width + 1, distances)
 
@@ -55,24 +58,21 @@ def count_rivals(queries: Tensor, reports: Tensor, truth: Indices, rings: Rings 
     """Scores are `queries @ reports.T`, with one report per study. `truth` is each query's own study."""
     if not (queries.sum().isfinite() and reports.sum().isfinite()):
         raise ValueError("Embeddings that are not finite cannot be ranked.")  # NaN would outscore nothing.
-    rings = rings or Rings(np.zeros(len(reports), np.int64), 1, lambda rows: torch.zeros(len(rows), 1).long())
+    rings = rings or Rings(
+        np.zeros(len(reports), np.int64), 1, lambda groups: torch.zeros(len(groups), 1).long()
+    )
     height, width = _TILE[queries.device.type]
     columns = _Columns(reports, rings.group, width)
     own = columns.of_study[truth]
     counts = np.empty((3, len(queries), rings.count), np.int32)
-    best = np.empty(len(queries), np.int64)
-    # In this order a block's own columns lie in one or two tiles.
+    best_tile = np.empty(len(queries), np.int64)
+    # In this order a block's own columns lie in one or two tiles, and its queries in few groups.
     order = np.argsort(own, kind="stable")
     for rows in np.split(order, range(height, len(order), height)):
-        above, tied, best[rows] = _count_block(queries[rows], own[rows], columns)
-        ring = rings.ring_of_groups(rows).to(queries.device)
-        own_ring = ring[np.arange(len(rows)), rings.group[truth[rows]]].cpu().numpy()
-        for count, by_group in zip(counts, (above, tied, columns.group_sizes.expand_as(above)), strict=True):
-            count[rows] = (
-                above.new_zeros(len(rows), rings.count).scatter_add_(1, ring, by_group).cpu().numpy()
-            )
-        counts[1:, rows, own_ring] -= 1  # A query's own study is not its rival.
-    return Rivals(counts[0], counts[1], counts[2], columns.of_study, best)
+        above, tied, best_tile[rows] = _count_block(queries[rows], own[rows], columns)
+        counts[:, rows] = _by_ring(above, tied, columns.group_sizes, rings, rings.group[truth[rows]])
+    best = _best_columns(queries, best_tile, columns, height)
+    return Rivals(counts[0], counts[1], counts[2], columns.of_study, np.where(counts[0].any(1), best, own))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +81,13 @@ class _Tile:
     vectors: Tensor
     groups: Tensor
     """The groups that occur in this tile."""
-    studies: Tensor
-    """How many studies of each of those groups each column stands for, as groups x columns."""
+    members: Tensor
+    starts: Tensor
+    """The column of each of the tile's studies, group after group, and where each group starts."""
+
+    def add_up(self, mask: Tensor, counts: Tensor) -> None:
+        """Adds a mask of columns x queries to counts of groups x queries, in one pass."""
+        counts.index_add_(0, self.groups, embedding_bag(self.members, mask, self.starts, mode="sum"))
 
 
 class _Columns:
@@ -96,40 +101,60 @@ class _Columns:
         self.width = width
         self.group_sizes = torch.from_numpy(np.bincount(group)).to(reports)
         self.tiles = []
-        by_column = np.argsort(self.of_study)
-        edges = np.searchsorted(self.of_study[by_column], range(width, len(first), width))
-        for number, studies in enumerate(np.split(by_column, edges)):
+        tile_of = self.of_study // width
+        by_tile = np.lexsort((self.of_study, group, tile_of))
+        for number, studies in enumerate(np.split(by_tile, np.bincount(tile_of).cumsum()[:-1])):
             start = number * width
-            vectors = self.vectors[start : start + width]
-            groups, local = np.unique(group[studies], return_inverse=True)
-            members = np.zeros((len(groups), len(vectors)), np.float32)
-            np.add.at(members, (local, self.of_study[studies] - start), 1)
-            on_device = (torch.from_numpy(array).to(reports.device) for array in (groups, members))
-            self.tiles.append(_Tile(start, vectors, *on_device))
+            groups, starts = np.unique(group[studies], return_index=True)
+            indices = (groups, self.of_study[studies] - start, starts)
+            on_device = (torch.from_numpy(array).to(reports.device) for array in indices)
+            self.tiles.append(_Tile(start, self.vectors[start : start + width], *on_device))
 
 
 def _count_block(queries: Tensor, own: Indices, columns: _Columns) -> tuple[Tensor, Tensor, Indices]:
-    """Studies above and level with each query's own, by group, and the best column. `own` is sorted."""
+    """Studies above and level with each query's own, as groups x queries, and its best tile."""
     # Through the same kernel as the tiles, so that equal scores round equally.
-    true = product(queries, columns.vectors[own]).diagonal()[:, None].contiguous()
-    above = queries.new_zeros(len(queries), len(columns.group_sizes))
+    true = product(columns.vectors[own], queries).diagonal().contiguous()
+    above = queries.new_zeros(len(columns.group_sizes), len(queries))
     tied = torch.zeros_like(above)
-    top, best = true[:, 0].clone(), torch.from_numpy(own).to(queries.device, copy=True)
-    buffer = queries.new_empty(len(queries) * columns.width)
-    for tile in columns.tiles:
-        scores = product(queries, tile.vectors)
-        mine = np.arange(*np.searchsorted(own, (tile.start, tile.start + columns.width)))
-        if len(mine):
-            scores[mine, own[mine] - tile.start] = true[mine, 0]
+    tops = queries.new_empty(len(columns.tiles), len(queries))
+    buffer = queries.new_empty(min(columns.width, len(columns.vectors)), len(queries))
+    edges = np.searchsorted(own, np.arange(len(columns.tiles) + 1) * columns.width).tolist()
+    for tile, top, (first, last) in zip(columns.tiles, tops, pairwise(edges), strict=True):
+        scores = product(tile.vectors, queries)
+        if first < last:
+            scores[own[first:last] - tile.start, np.arange(first, last)] = true[first:last]
+        torch.amax(scores, 0, out=top)
+        # Comparisons are written as floats, which torch does many times faster than booleans.
+        mask = buffer[: len(scores)]
+        tile.add_up(torch.gt(scores, true, out=mask), above)
+        if scores.eq_(true).sum():
+            tile.add_up(scores, tied)
+    return above, tied, tops.argmax(0).cpu().numpy()
 
-        # Comparisons written as floats can be counted per group by one more matrix product.
-        mask = buffer[: scores.numel()].view_as(scores)
-        above.index_add_(1, tile.groups, product(torch.gt(scores, true, out=mask), tile.studies))
-        if torch.eq(scores, true, out=mask).sum():
-            tied.index_add_(1, tile.groups, product(mask, tile.studies))
 
-        improved = (scores.amax(1) > top).nonzero()[:, 0]
-        if len(improved):
-            top[improved], position = scores[improved].max(1)
-            best[improved] = position + tile.start
-    return above, tied, best.cpu().numpy()
+def _by_ring(
+    above: Tensor, tied: Tensor, sizes: Tensor, rings: Rings, own_group: Indices
+) -> NDArray[np.float32]:
+    """From groups x queries to above, tied and total as queries x rings, without the queries' own studies."""
+    distinct, place = np.unique(own_group, return_inverse=True)
+    ring = rings.around(distinct).to(above.device)
+    total = above.new_zeros(len(distinct), rings.count).scatter_add_(1, ring, sizes.expand_as(ring))[place]
+    by_query = ring.T[:, place]
+    summed = (
+        above.new_zeros(rings.count, len(place)).scatter_add_(0, by_query, each).T for each in (above, tied)
+    )
+    counts = torch.stack([*summed, total]).cpu().numpy()
+    counts[1:, np.arange(len(place)), ring[place, own_group].cpu().numpy()] -= 1
+    return counts
+
+
+def _best_columns(queries: Tensor, best_tile: Indices, columns: _Columns, height: int) -> Indices:
+    """Scoring each query's best tile again costs less than keeping track of positions in every tile."""
+    best = np.empty(len(queries), np.int64)
+    for number, tile in enumerate(columns.tiles):
+        wanted = np.flatnonzero(best_tile == number)
+        for start in range(0, len(wanted), height):
+            rows = wanted[start : start + height]
+            best[rows] = tile.start + product(queries[rows], tile.vectors).cpu().numpy().argmax(1)
+    return best
