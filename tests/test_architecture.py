@@ -4,12 +4,15 @@ import sys
 from pathlib import Path
 
 import vlmharden
+import vlmharden.testing
 
 ROOT = Path(__file__).parent.parent
 
 
-def imports(folder):
+def imports(folder, *, tests=False):
     for path in (ROOT / folder).rglob("*.py"):
+        if (path.parent.name == "tests") != tests:
+            continue
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -23,6 +26,14 @@ def test_plugins_import_the_public_api_only():
     assert used <= set(vlmharden.__all__)
 
 
+def test_their_tests_may_also_import_the_contracts():
+    used = {name for name in imports("plugins", tests=True) if name.startswith("vlmharden.")}
+    assert used
+    assert used <= {
+        f"{each.__name__}.{name}" for each in (vlmharden, vlmharden.testing) for name in each.__all__
+    }
+
+
 def test_the_core_never_imports_a_plugin():
     assert not [name for name in imports("vlmharden") if name.startswith("vlmharden_")]
 
@@ -31,6 +42,14 @@ def test_every_public_name_exists_and_is_no_module():
     assert not [name for name in vlmharden.__all__ if isinstance(getattr(vlmharden, name), type(sys))]
 
 
-def test_the_command_line_starts_without_heavy_imports():
-    code = "import sys, vlmharden.cli; print(*sorted({'torch', 'numpy', 'pydantic'} & set(sys.modules)))"
+def test_help_version_and_usage_errors_need_no_heavy_import():
+    code = """
+import sys
+from click.testing import CliRunner
+from vlmharden.cli import main
+for name in ([], *([name] for name in main.commands)):
+    assert [CliRunner().invoke(main, [*name, flag]).exit_code for flag in ("--help", "--wrong")] == [0, 2]
+assert CliRunner().invoke(main, ["--version"]).exit_code == 0
+print(*{"torch", "numpy", "pydantic"} & set(sys.modules))
+"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""

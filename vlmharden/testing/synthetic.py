@@ -1,0 +1,109 @@
+"""Invented cohorts, as features, and a small model. Nothing is downloaded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from zlib import crc32
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlmharden.checkpoint.checkpoint import Checkpoint
+from vlmharden.cohort.records import Records
+from vlmharden.demo.cases import FINDINGS, sample_cases
+from vlmharden.demo.reports import write_reports
+from vlmharden.measure.audit import AuditContext
+from vlmharden.measure.pairs import Pairs, Side
+from vlmharden.settings import Settings
+from vlmharden.stages.session import Session
+
+_WIDTH = 32
+
+
+def synthetic_records(patients: int, seed: int) -> Records:
+    """Patients have one to three studies, and some studies two images. The first has eight studies."""
+    generator = np.random.default_rng(seed)
+    cases = sample_cases(np.r_[8, generator.integers(1, 4, patients - 1)], generator)
+    study = np.repeat(np.arange(len(cases)), 1 + (generator.random(len(cases)) < 0.15))
+    attributes = {
+        "sex": np.where(cases.female, "F", "M"),
+        "age": cases.age,
+        "view": generator.choice(["AP", "PA"], len(cases)),
+        "site": generator.choice(["north", "south"], len(cases)),
+        "year": cases.year,
+    }
+    return Records(
+        patient=cases.patient[study],
+        study=study,
+        labels=np.stack([cases.findings[name] for name in FINDINGS], axis=1).astype(np.int8)[study],
+        label_names=tuple(FINDINGS),
+        attributes={name: values[study].astype(np.str_) for name, values in attributes.items()},
+        texts=np.array(write_reports(cases, generator), object)[study],
+    )
+
+
+def audit_context(*, link: float = 0.7, settings: Settings | None = None) -> AuditContext:
+    """150 test and 300 training patients. `link` is about the cosine of an image with its own report."""
+    return AuditContext(
+        test=_pairs(150, 0, link),
+        external=False,
+        training=_pairs(300, 1, link),
+        text_encoder=_embed_texts,
+        settings=settings or Session(quiet=True).settings,
+        gated=True,
+        note=lambda _: None,
+    )
+
+
+def embeddings_only(pairs: Pairs) -> Pairs:
+    """As from a file with two arrays and nothing else."""
+    rows = np.arange(len(pairs.records))
+    records = Records(rows, rows, np.zeros((len(rows), 0), np.int8))
+    return Pairs(records, Side(lambda: pairs.image.embeddings), Side(lambda: pairs.text.embeddings))
+
+
+def with_collapsed_text(pairs: Pairs) -> Pairs:
+    text = replace(pairs.text, head=lambda features: torch.ones(len(features), _WIDTH), identity="collapsed")
+    return replace(pairs, text=text)
+
+
+def tiny_checkpoint(session: Session) -> Checkpoint:
+    """A CLIP with random weights."""
+    return session.load_checkpoint(Path(_model_folder().name))
+
+
+@cache
+def _model_folder() -> "TemporaryDirectory[str]":
+    from vlmharden.demo.model import write_model
+
+    folder = TemporaryDirectory(prefix="vlmharden-contract-")
+    write_model(Path(folder.name), steps=0)
+    return folder
+
+
+def _pairs(patients: int, seed: int, link: float) -> Pairs:
+    records = synthetic_records(patients, seed)
+    generator = torch.Generator().manual_seed(seed)
+    shared, own = torch.randn(2, records.n_studies, _WIDTH, generator=generator)[:, records.study]
+    shared[:, : len(FINDINGS)] += torch.from_numpy(records.labels)
+    images = shared + 0.1 * torch.randn(shared.shape, generator=generator)
+    # The two links share their backbones, as a model does before and after a change of its text head.
+    texts = torch.cat([shared, own], dim=1)
+
+    def text_head(features: Tensor) -> Tensor:
+        return link * features[:, :_WIDTH] + math.sqrt(1 - link * link) * features[:, _WIDTH:]
+
+    return Pairs(
+        records,
+        Side(lambda: images, torch.clone, "image tower", "image backbone"),
+        Side(lambda: texts, text_head, f"text tower {link}", "text backbone"),
+    )
+
+
+def _embed_texts(texts: Sequence[str]) -> Tensor:
+    seeded = (torch.Generator().manual_seed(crc32(text.encode())) for text in texts)
+    return torch.stack([torch.randn(_WIDTH, generator=generator) for generator in seeded])
