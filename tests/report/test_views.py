@@ -58,6 +58,7 @@ def views(terminal):
         ("pass", "Given up: Free text is gone."),
         ("pass", "Read the data agreement."),
         ("pass", "anyone can still use it"),
+        ("pass", "Another attacker links 300 (at most 331) of 1,000. See the audit attributes."),
         ("pass", "Synthetic"),
         ("pass", "Not run on test: membership, because it needs training rows."),
         ("pass under weights", "PASS: fit for serving outputs and for handing out weights."),
@@ -66,6 +67,7 @@ def views(terminal):
         ("nothing after", "(after was not measured)"),
         ("nothing after", invented.CRASH),
         ("non-private", "There is no epsilon"),
+        ("non-private", "no guarantee for this model"),
         ("control", "never passes"),
         ("external", "Measured on the external cohort abroad"),
         ("audit", "600 (at most 661) were linked to their report, against 1 by guessing."),
@@ -98,7 +100,6 @@ def test_the_first_screen_names_what_links_more_than_the_headline():
             "Linkage on the outputs, worst of 2: fell 83.0%",
             "Not part of this verdict",
             "Their holder links 700 (at most 771)",
-            "The audit attributes links 300",
             "best 100, 40.0% are right",
             "finding Edema: 250",
             "84.0%, was 85.0%",
@@ -115,8 +116,7 @@ def test_a_run_without_privacy_states_no_privacy_unit():
 def test_any_one_audit_is_enough_for_every_view(views, name):
     own = [figure for figure in invented.figures() if figure.audit == name]
     for report in (invented.audit(own), invented.release(own)):
-        assert all(name in text for text in views(report))
-        assert all("so may link far more" in text for text in documents(report))
+        assert all(name in text and "may link far more" in text for text in views(report))
 
 
 def test_an_audit_without_the_gates_pool_leads_with_the_pool_that_it_has(views):

@@ -10,7 +10,7 @@ from vlmharden.report.schema import Figure
 # Told apart under the common kinds of colour blindness. Shapes differ too, for grey printers.
 BEFORE, AFTER, NEUTRAL = "#c2570c", "#1261a8", "#5f6b7a"
 PALETTE = (AFTER, BEFORE, "#007f66", "#a8438a", "#8a6d00", "#3d9bd1", "#6a4bc4", "#b3261e")
-SHAPES = ("ring", "dot", "square", "diamond", "triangle")
+SHAPES = ("dot", "square", "diamond", "triangle")
 
 
 class Span(NamedTuple):
@@ -73,6 +73,7 @@ class Series:
     colour: str
     shape: str | None
     dashed: bool = False
+    """With hollow marks."""
 
 
 @dataclass(frozen=True)

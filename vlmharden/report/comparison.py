@@ -116,7 +116,7 @@ def _plots(comparison: Comparison) -> list[Plot]:
             utility = _find(report, "utility", metric, stage)
             points = [(Span.of(utility), Span.of(linkage))] if utility and linkage else []
             colour = PALETTE[(number - 1) % len(PALETTE)] if number else "black"
-            series.append(Series(name, points, colour, SHAPES[number % len(SHAPES)]))
+            series.append(Series(name, points, colour, SHAPES[number % len(SHAPES)], dashed=not number))
         ends = [end for each in series for x, _ in each.points for end in x]
         x_title = f"{title} AUROC (higher is better)" if ends else f"{title} AUROC: not measured"
         plots.append(Plot(Axis.of_shares(x_title, ends or [0.5, 1], from_zero=False), y, series))

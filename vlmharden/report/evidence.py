@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from vlmharden.gate.threats import summarise
 from vlmharden.report import figures, glossary, limits, wording
 from vlmharden.report.blocks import Block, Cell, Paragraph, Picture, Point, Points, Section, Table
-from vlmharden.report.charts import AFTER, BEFORE, NEUTRAL, Axis, Plot, Series, Span, Strip, StripRow
+from vlmharden.report.charts import AFTER, BEFORE, NEUTRAL, SHAPES, Axis, Plot, Series, Span, Strip, StripRow
 from vlmharden.report.figures import Pair, grouped
 from vlmharden.report.schema import Figure, Report
 
@@ -63,8 +63,8 @@ def main_figures(report: Report) -> Section:
 def further_figures(report: Report) -> Iterator[Section]:
     tables = []
     for cohort in report.linkage:
-        main = figures.main_pairs(report, cohort)
-        if rest := [pair for pair in figures.pairs(report, cohort) if pair not in main]:
+        main = {id(pair.last) for pair in figures.main_pairs(report, cohort)}
+        if rest := [pair for pair in figures.pairs(report, cohort) if id(pair.last) not in main]:
             tables.append(_listing(report, cohort, rest))
     if tables:
         yield Section("All other figures", tables)
@@ -183,7 +183,7 @@ def _picture(
 
     series = []
     for number, (name, curve) in enumerate(curves.items()):
-        shape = ("dot", "diamond", "square", "triangle")[number % 4]
+        shape = SHAPES[number % len(SHAPES)]
         for stage, colour in (("before", BEFORE), ("after", AFTER)):
             if points := [(x(f), Span.of(f)) for pair in curve for f in pair.stages if f.stage == stage]:
                 title = f"{name}: {stage}" if report.verdict else name

@@ -148,7 +148,9 @@ def headline_basis(report: Report, cohort: str) -> str:
         f"{wording.plural(counts.patients, 'patient')}."
     )
     if last := linkage.after or linkage.before:
-        sentence += f" Strongest attacker on the outputs, choosing among {last.params['pool']:,} reports."
+        sentence += (
+            f" Strongest attacker with only the outputs, choosing among {last.params['pool']:,} reports."
+        )
         ties = wording.per_thousand(last.ties_as_hits or last.value)
         if ties != wording.per_thousand(last.value):
             sentence += f" If tied reports count as linked: {ties}{' after' if linkage.after else ''}."

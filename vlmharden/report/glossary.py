@@ -14,7 +14,7 @@ LIMITS = {
     "Zero-shot AUROC": SKILLS["zero-shot-auroc"],
     "Text AUROC": SKILLS["text-auroc"],
     "Epsilon": "Privacy budget (epsilon)",
-    "Delta": "Its slack (delta)",
+    "Delta": "Privacy budget (delta)",
 }
 TERMS = {
     "Outputs": "The lists of numbers that the model gives for an image or a report.",

@@ -68,7 +68,7 @@ def measured(check: Check) -> str:
     if check.value is None:
         return check.reason or ""
     verb, opposite = _VERBS.get(check.kind, ("", ""))
-    sign = -1 if verb and check.value < 0 else 1
+    sign = -1 if verb and round(check.value, 4) < 0 else 1
 
     def show(value: float) -> str:
         if not _is_share(check):

@@ -64,7 +64,8 @@ def _limits(report: Report) -> Iterator[Point]:
     for row in limits.summaries(report):
         aside = "" if row.decides else " Not part of this verdict."
         yield Point(f"{row.name}:", f"{row.measured}. Limit: {row.limit}.{aside}", row.outcome)
-    if report.privacy and (composed := report.privacy.composed) and composed.runs > 1:
+    privacy = report.privacy
+    if privacy and privacy.epsilon is not None and (composed := privacy.composed) and composed.runs > 1:
         yield Point(
             "With earlier runs,",
             f"epsilon is {composed.epsilon:.3g} over {composed.runs:,} runs. No limit applies to that total.",
@@ -79,9 +80,30 @@ def _attacker(report: Report) -> Iterator[Point]:
         yield Point("Sees only the model's outputs,", "as from a service that keeps the weights to itself.")
     if known := [n for f in report.measurements if type(n := f.params.get("known")) is int]:
         yield Point("May already know", f"{max(known):,} true pairs, and learn from them.")
+    yield from untried_attackers(report)
+
+
+def untried_attackers(report: Report) -> Iterator[Point]:
     tried = {figure.audit for figure in report.measurements}
     if untried := [attacker.title for attacker in ON_OUTPUTS if attacker.audit not in tried]:
-        yield Point("Did not try", f"{' or '.join(untried)}, so may link far more than is shown.")
+        yield Point("Not tried:", f"{', '.join(untried)}. A real attacker may link far more than is shown.")
+
+
+def stronger_attacker(report: Report) -> Iterator[Point]:
+    """One outside the gate's threats, such as one who knows more, who links more than the headline says."""
+    stage = "after" if report.verdict else "before"
+    shown = {cohort: getattr(figures.headline(report, cohort), stage) for cohort in report.linkage}
+    others = (
+        f
+        for f in report.measurements
+        if (f.stage, f.metric) == (stage, "recall@1") and "group" not in f.params and 0 <= f.value <= 1
+        if not glossary.gate_attacker(f) and shown[f.cohort] and f.value > shown[f.cohort].value
+    )
+    if other := max(others, key=_value, default=None):
+        yield Point(
+            f"Another attacker links {wording.linked(other)} of 1,000{_where(other)}.",
+            f"See the audit {other.audit}. {glossary.description(report, other.audit)}".strip(),
+        )
 
 
 def _skills(report: Report) -> Iterator[Point]:
@@ -128,17 +150,7 @@ def _beyond_the_headline(report: Report) -> Iterator[Point]:
     """An average can look low while a few links are sure, or one group stays exposed."""
     stage = "after" if report.verdict else "before"
     final = [f for f in report.measurements if f.stage == stage and 0 <= f.value <= 1]
-    others = (
-        f
-        for f in final
-        if f.metric == "recall@1" and "group" not in f.params and not glossary.gate_attacker(f)
-        if (shown := getattr(figures.headline(report, f.cohort), stage)) is None or f.value > shown.value
-    )
-    if other := max(others, key=_value, default=None):
-        yield Point(
-            f"The audit {other.audit} links {wording.linked(other)} of 1,000{_where(other)}.",
-            glossary.description(report, other.audit),
-        )
+    yield from stronger_attacker(report)
     claims = [f for f in final if f.metric == "precision" and type(f.params.get("links")) is int]
     if sure := max([f for f in claims if f.params["links"] == 100] or claims, key=_value, default=None):
         yield Point(

@@ -27,7 +27,7 @@ def privacy_statement(report: Report) -> Iterator[Section]:
 
 def _registry_fields(report: Report, privacy: Privacy) -> Iterator[Point]:
     steps = [
-        f"{each.mitigation}: Gaussian noise on clipped per-patient gradients, with noise multiplier "
+        f"{each.mitigation}: Gaussian noise on sums clipped by patient, with noise multiplier "
         f"{each.noise_multiplier:.4g}, Poisson sample rate {each.sample_rate:.4g} and "
         f"{wording.plural(each.steps, 'step')}."
         for each in privacy.mechanisms

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vlmharden.report import figures, limits, wording
+from vlmharden.report import figures, limits, overview, wording
 from vlmharden.report.schema import Report
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
@@ -33,6 +33,8 @@ def print_report(report: Report) -> None:
     for cohort in report.linkage:
         say(figures.headline_sentence(report, cohort), "bold")
         say(figures.headline_basis(report, cohort))
+    for point in [*overview.stronger_attacker(report), *overview.untried_attackers(report)]:
+        say(f"{point.lead} {point.text}")
     if report.privacy:
         say(wording.budget_line(report))
     for sentence in wording.given_up(report):

@@ -91,6 +91,7 @@ def budget_line(report: Report) -> str:
             f" The owner's ledger holds {plural(composed.runs, 'private run')} on these patients: "
             f"epsilon {composed.epsilon:.3g} in all, at delta {composed.delta:.3g}."
         )
+        line += " That total is no guarantee for this model." if privacy.epsilon is None else ""
     return line
 
 
