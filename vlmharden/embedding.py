@@ -28,6 +28,13 @@ class Embedded:
     """Distinct inputs that were added to the cache."""
 
 
+def own_device(device: torch.device) -> torch.device:
+    """Each process on a host takes a GPU of its own, unless one was named."""
+    if device == torch.device("cuda") and "LOCAL_RANK" in os.environ:
+        return choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    return device
+
+
 def embed(
     model: PathLike, cohort: PathLike, *, revision: str | None = None, **choices: Unpack[Choices]
 ) -> Embedded:
@@ -38,10 +45,8 @@ def embed(
     session = Session(**choices)
     with join_team() as team:
         session.team = team
-        if team.size > 1 and session.device == torch.device("cuda"):
-            session.device = choose_device(
-                f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}"
-            )
+        if team.size > 1:
+            session.device = own_device(session.device)
         if team.rank:
             session.progress = Progress(quiet=True)
         cohorts = load_cohorts(session, Path(cohort), session.settings.cohort)

@@ -10,6 +10,7 @@ import tiny
 import vlmharden
 from vlmharden.compute import product
 from vlmharden.stages.session import Session
+from vlmharden.stages.views import Features
 
 
 @pytest.fixture
@@ -81,6 +82,12 @@ def test_texts_that_read_alike_share_one_vector_across_runs(clip_folder, tmp_pat
     assert sum(backbone_calls) == 2
     with torch.no_grad():
         torch.testing.assert_close(vectors, tower.backbone([each.ids for each in tower.tokenize(texts)]))
+
+
+def test_no_public_text_gives_no_rows(clip_folder):
+    session = Session(quiet=True)
+    tower = session.load_checkpoint(clip_folder).text
+    assert Features(session, None).public_text(tower, []).shape == (0, tower.head.projection.in_features)
 
 
 def test_the_fast_product_is_the_plain_one():

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import vlmharden
+from vlmharden.embedding import own_device
 from vlmharden.features import precision
 from vlmharden.features.feeding import Pace, image_batches
 from vlmharden.stages.session import Session
@@ -36,6 +37,16 @@ def cached(root):
 )
 def test_the_setting_and_the_device_choose_the_type(setting, device, dtype):
     assert precision.reduced_dtype(setting, torch.device(device)) == dtype
+
+
+def test_each_process_takes_the_gpu_of_its_local_rank(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    chosen = [str(own_device(torch.device(name))) for name in ("cuda", "cuda:0", "cpu")]
+    assert chosen == ["cuda:1", "cuda:0", "cpu"]
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    with pytest.raises(vlmharden.InputError, match="no device cuda:2"):
+        own_device(torch.device("cuda"))
 
 
 def test_a_processor_without_bfloat16_stays_in_float32(monkeypatch):

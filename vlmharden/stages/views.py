@@ -67,7 +67,9 @@ class Features:
         return self._encoded[key]
 
     def public_text(self, tower: TextTower, texts: Sequence[str]) -> Tensor:
-        return self._session.encoder.texts(tower, texts, "public text").dense().to(self._session.device)
+        # With no text at all, only the backbone could tell how wide the result is.
+        encoded = self._session.encoder.texts(tower, texts if len(texts) else ["a"], "public text")
+        return encoded.dense()[: len(texts)].to(self._session.device)
 
     def view(self, checkpoint: Checkpoint) -> View:
         device = self._session.device
