@@ -62,11 +62,17 @@ class GhostClipping:
                 total += torch.randn_like(total)
 
 
+def _take(table: Tensor, rows: np.ndarray) -> Tensor:
+    return table.index_select(0, torch.from_numpy(rows.ravel())).view(*rows.shape, -1)
+
+
 def _contrastive(
     context: SimpleNamespace, negatives: Tensor, layers: nn.ModuleList, rows: np.ndarray
 ) -> Tensor:
-    images = normalize(layers[0](context.train.image.features[rows]), dim=-1)
-    own = (images * normalize(layers[1](context.train.text.features[rows]), dim=-1)).sum(-1, keepdim=True)
+    images = normalize(layers[0](_take(context.train.image.features, rows)), dim=-1)
+    own = (images * normalize(layers[1](_take(context.train.text.features, rows)), dim=-1)).sum(
+        -1, keepdim=True
+    )
     others = normalize(negatives @ layers[1].weight.detach().T)
     return -(context.checkpoint.logit_scale * torch.cat([own, images @ others.T], -1)).log_softmax(-1)[..., 0]
 
@@ -75,7 +81,7 @@ def _findings(
     images: Tensor, labels: Tensor, scale: float, layers: nn.ModuleList, rows: np.ndarray
 ) -> Tensor:
     return binary_cross_entropy_with_logits(
-        scale * layers[0](images[rows]), labels[rows], reduction="none"
+        scale * layers[0](_take(images, rows)), _take(labels, rows), reduction="none"
     ).sum(-1)
 
 

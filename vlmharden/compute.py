@@ -1,7 +1,7 @@
 """Where the arithmetic runs, and the matrix product that most of it comes down to."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,12 +26,28 @@ def choose_device(name: str) -> torch.device:
 
 def product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, as `torch.nn.functional.linear` gives it."""
-    tracked = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
     plain = input.is_cpu and input.dtype == weight.dtype == torch.float32 and input.dim() > 1
-    if _USE_ONEDNN and plain and not tracked and input.numel() and weight.numel():
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight.contiguous(), bias, "none", [], "")
-        return result
-    return linear(input, weight, bias)
+    if not (_USE_ONEDNN and plain and input.numel() and weight.numel()):
+        return linear(input, weight, bias)
+    if torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad)):
+        return linear(input, weight, bias)
+    if torch.is_grad_enabled() and input.requires_grad:
+        return cast(Tensor, _FrozenProduct.apply(input, weight, bias))
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], ""))
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """oneDNN's product has no gradient of its own. Frozen layers need only the input's."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return product(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return product(gradient, ctx.saved_tensors[0].T), None, None
 
 
 class FastLinearLayers(TorchFunctionMode):

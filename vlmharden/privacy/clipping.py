@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from vlmharden.cohort.records import Indices
-from vlmharden.compute import product
+from vlmharden.compute import FastLinearLayers, product
 
 RowLosses = Callable[[Indices], Tensor]
 """From rows to one loss each. A row's loss must depend on no other private row."""
 
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE = 4096
 # Rows whose gradients nearly cancel could round to too small a norm; this share of their size covers that.
 _ROUNDING = 1e-6
 
@@ -54,7 +54,7 @@ def clipped_sum(
         inputs, gradients = _inputs_and_gradients(layers, losses, batch)
         counts = torch.from_numpy(sizes).to(sums[0].device)
         squares = sum(map(_squared_norms, layers, inputs, gradients, [sizes] * len(layers)))
-        norms = torch.as_tensor(squares).sqrt() / counts
+        norms = torch.as_tensor(squares).sqrt().to(sums[0].dtype) / counts
         scale = ((clip_norm / norms).clamp(max=1) / counts).repeat_interleave(counts)[:, None]
         if not norms.isfinite().all():
             # Such a patient adds nothing. Stopping would tell that they were sampled.
@@ -84,7 +84,7 @@ def _inputs_and_gradients(
 
     hooks = [layer.register_forward_hook(record) for layer in layers]
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), FastLinearLayers():
             total = losses(rows).sum()
     finally:
         for hook in hooks:
@@ -95,12 +95,20 @@ def _inputs_and_gradients(
 
 def _squared_norms(layer: nn.Linear, inputs: Tensor, gradients: Tensor, sizes: Indices) -> Tensor:
     """Per patient. Patients with equally many rows are adjacent, and are done in one batched product."""
-    distinct, repeats = np.unique(sizes, return_counts=True)
-    lengths = (distinct * repeats).tolist()
-    parts = []
-    for size, given, gradient in zip(distinct, inputs.split(lengths), gradients.split(lengths), strict=True):
-        a, g = given.reshape(-1, size, given.shape[1]), gradient.reshape(-1, size, gradient.shape[1])
-        terms = (a @ a.mT + (layer.bias is not None)) * (g @ g.mT)
-        margin = _ROUNDING * terms.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
-        parts.append(terms.sum((1, 2)).clamp(min=0) + margin)
-    return torch.cat(parts)
+    distinct, repeats = (each.tolist() for each in np.unique(sizes, return_counts=True))
+    lengths = [size * count for size, count in zip(distinct, repeats, strict=True)]
+
+    def pair_products(rows: Tensor) -> Tensor:
+        blocks = (
+            part.view(count, -1, rows.shape[1])
+            for part, count in zip(rows.split(lengths), repeats, strict=True)
+        )
+        return torch.cat([torch.bmm(block, block.mT).flatten() for block in blocks])
+
+    given, pulled = pair_products(inputs.contiguous()), pair_products(gradients.contiguous())
+    terms = (given + (layer.bias is not None)).double() * pulled
+    place = np.arange(len(inputs)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    diagonal = np.repeat((sizes**2).cumsum() - sizes**2, sizes) + place * np.repeat(sizes + 1, sizes)
+    counts = torch.from_numpy(sizes).to(inputs.device)
+    magnitude = torch.segment_reduce(terms[diagonal].sqrt(), "sum", lengths=counts)
+    return torch.segment_reduce(terms, "sum", lengths=counts**2).clamp(min=0) + _ROUNDING * magnitude**2

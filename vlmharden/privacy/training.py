@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from vlmharden.cohort.records import Indices
-from vlmharden.compute import FastLinearLayers
 from vlmharden.privacy.accounting import Mechanism
 from vlmharden.privacy.clipping import PatientRows, RowLosses, clipped_sum, trained_parameters
 from vlmharden.privacy.randomness import SecretRandomness
@@ -22,8 +21,7 @@ def noisy_gradients(
     expected = mechanism.sample_rate * len(rows.sizes)
     for _ in range(mechanism.steps):
         sampled = randomness.poisson_sample(len(rows.sizes), mechanism.sample_rate)
-        with FastLinearLayers():
-            sums = clipped_sum(layers, losses, rows, sampled, clip_norm)
+        sums = clipped_sum(layers, losses, rows, sampled, clip_norm)
         yield [randomness.noised(each, mechanism.noise_multiplier * clip_norm) / expected for each in sums]
 
 

@@ -51,8 +51,9 @@ class FindingsClassifier:
         self.scale = math.sqrt(directions.shape[1]) * 2
 
     def losses(self, rows: NDArray[np.int64]) -> Tensor:
-        labels = self._labels[rows]
-        logits = self.scale * self.layer(self._images[rows])
+        index = torch.from_numpy(rows).to(self._images.device)
+        labels = self._labels.index_select(0, index)
+        logits = self.scale * self.layer(self._images.index_select(0, index))
         return binary_cross_entropy_with_logits(logits, labels, (labels >= 0).float(), reduction="none").sum(
             1
         )

@@ -16,6 +16,7 @@ from vlmharden import (
     Mitigation,
     MitigationContext,
     Outline,
+    product,
     train_privately,
 )
 from vlmharden_builtin.mitigations.sentences import public_sentences
@@ -48,11 +49,14 @@ class ContrastiveHeads:
         self._scale = checkpoint.logit_scale
 
     def losses(self, rows: NDArray[np.int64]) -> Tensor:
-        images = normalize(self.image(self._train.image.features[rows]))
-        own = (images * normalize(self.text(self._train.text.features[rows]))).sum(1, keepdim=True)
+        index = torch.from_numpy(rows).to(self._negatives.device)
+        images = normalize(self.image(self._train.image.features.index_select(0, index)))
+        own = (images * normalize(self.text(self._train.text.features.index_select(0, index)))).sum(
+            1, keepdim=True
+        )
         with torch.no_grad():
             negatives = normalize(self.text(self._negatives))
-        logits = self._scale * torch.cat([own, images @ negatives.T], dim=1)
+        logits = self._scale * torch.cat([own, product(images, negatives)], dim=1)
         return -logits.log_softmax(1)[:, 0]
 
 
