@@ -129,9 +129,9 @@ def test_nan_names_the_plugin(cli, file, embeddings, tmp_path):
     assert (result.exit_code, "mine returned NaN" in result.output) == (2, True)
 
 
-def test_every_command_that_loads_plugins_takes_files():
-    without = {name for name, each in main.commands.items() if "plugins" not in (p.name for p in each.params)}
-    assert without <= {"cache", "new-plugin", "push", "verify"}
+@pytest.mark.parametrize("name", sorted(main.commands.keys() - {"new-plugin", "push", "verify"}))
+def test_every_command_that_loads_plugins_takes_files(name):
+    assert any("--plugin" in option.opts for option in main.commands[name].params)
 
 
 def test_loading_the_registry_imports_nothing_slow_beyond_torch():
