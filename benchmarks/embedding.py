@@ -72,7 +72,9 @@ def _compare(
 ) -> Row:
     (encoder, inputs), backbone = stock, Runner(tower, torch.device("cpu"), None)
     backbone(prepared[0][:2])  # Reads the weights from disk, which would count against whoever came first.
-    encoder(inputs[-1][:2] if isinstance(inputs[-1], torch.Tensor) else inputs[-1])
+    encoder(
+        inputs[0][:2] if isinstance(inputs[0], torch.Tensor) else {k: v[:2] for k, v in inputs[0].items()}
+    )
     own = seconds(lambda: [backbone(batch) for batch in prepared])
     ours, encoded = _timed(embed)
     bare, expected = _timed(lambda: torch.cat([encoder(batch) for batch in inputs]))

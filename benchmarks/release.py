@@ -6,7 +6,8 @@ A release has fixed costs, which a small cohort makes look large. `VLMHARDEN_BEN
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,7 +16,7 @@ from benchmarks.common import Row, command, seconds
 from benchmarks.radiographs import model_folder, write_pairs
 from vlmharden.cohort import images
 from vlmharden.features import image_files
-from vlmharden.features.precision import Runner
+from vlmharden.features.encoder import Encoder
 
 PAIRS = 240
 VERDICT_CODES = (0, 3, 4)
@@ -54,7 +55,19 @@ def _cold(work: str, model: Path, table: Path, scratch: Path, audits: list[str])
 
 
 def _warm(work: str, model: Path, table: Path, scratch: Path, audits: list[str]) -> Row:
-    """In this process, where the calls can be counted."""
+    """In this process, where the calls can be counted.
+
+    A mitigation may bring public sentences of its own, which are embedded the first time that it is used.
+    """
+    embedded: Counter[str] = Counter()
+
+    def counting(method: Callable[..., int]) -> Callable[..., int]:
+        def count(encoder: Encoder, tower: object, inputs: object, what: str) -> int:
+            new = method(encoder, tower, inputs, what)
+            embedded["public" if what == "public text" else "cohort"] += new
+            return new
+
+        return count
 
     def release() -> None:
         vlmharden.release(
@@ -70,7 +83,8 @@ def _warm(work: str, model: Path, table: Path, scratch: Path, audits: list[str])
         )
 
     with (
-        patch.object(Runner, "__call__", autospec=True, side_effect=Runner.__call__) as backbone,
+        patch.object(Encoder, "cache_images", counting(Encoder.cache_images)),
+        patch.object(Encoder, "cache_texts", counting(Encoder.cache_texts)),
         patch.object(images, "decode_image", wraps=images.decode_image) as decode,
         patch.object(image_files, "decode_image", decode),
     ):
@@ -78,8 +92,9 @@ def _warm(work: str, model: Path, table: Path, scratch: Path, audits: list[str])
     return Row(
         "Warm rerun",
         f"{work}, dp-head",
-        f"{elapsed:.0f} s, {backbone.call_count} backbone batches, {decode.call_count} images decoded",
+        f"{elapsed:.0f} s; {decode.call_count} images decoded; embedded: {embedded['cohort']} of the cohort's "
+        f"inputs, {embedded['public']} public sentences",
         "",
         "no backbone run, no image decoded",
-        backbone.call_count == decode.call_count == 0,
+        embedded.total() == decode.call_count == 0,
     )
