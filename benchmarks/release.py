@@ -92,8 +92,8 @@ def _warm(work: str, model: Path, table: Path, scratch: Path, audits: list[str])
     return Row(
         "Warm rerun",
         f"{work}, dp-head",
-        f"{elapsed:.0f} s; {decode.call_count} images decoded; embedded: {embedded['cohort']} of the cohort's "
-        f"inputs, {embedded['public']} public sentences",
+        f"{elapsed:.0f} s; {decode.call_count} images decoded; embedded: "
+        f"{embedded['cohort']} of the cohort's inputs, {embedded['public']} public sentences",
         "",
         "no backbone run, no image decoded",
         embedded.total() == decode.call_count == 0,
