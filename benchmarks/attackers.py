@@ -63,7 +63,8 @@ def run(quick: bool) -> Iterator[Row]:
     per_operation = (
         seconds(lambda: [b @ t.T for b in left.split(512) for t in right.split(2048)], 3) / 8192**2 / 128
     )
-    for audit in list(session.audits):
+    # `utility` goes first, to be charged for the probe that `baseline` shares.
+    for audit in sorted(session.audits, key=lambda audit: audit.name != "utility"):
         session.audits, count = [audit], ProductCount()
         start = time.perf_counter()
         with count.counting():

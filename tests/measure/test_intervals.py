@@ -3,8 +3,9 @@ import pytest
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
-from vlmharden import Measurement, auroc
+from vlmharden import Evidence, Measurement, auroc
 from vlmharden.measure.resampling import resample
+from vlmharden.stages.auditing import _figure
 
 
 def interval(measurement):
@@ -51,3 +52,10 @@ def test_auroc_interval_matches_recomputing_it_on_resampled_patients():
     slow = np.quantile([roc_auc_score(labels[rows], scores[rows]) for rows in picks], [0.025, 0.975])
     measured = auroc("m", scores[:, None], labels[:, None].astype(np.int8), np.arange(800) // 2)
     assert interval(measured) == pytest.approx(slow, abs=0.012)
+
+
+def test_a_figure_that_is_no_rate_keeps_its_interval():
+    evidence = Evidence(np.arange(100.0) % 8, np.ones(100), floor=0, ceiling=7)
+    measurement = Measurement("m", evidence.mean, evidence=evidence)
+    figure = _figure("audit", "before", "test", measurement, *resample([evidence], 0))
+    assert 2.8 < figure.low < figure.value < figure.high < 4.1

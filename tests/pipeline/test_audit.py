@@ -14,7 +14,7 @@ def audit(cli, tmp_path):
     return run
 
 
-def test_embeddings_with_an_answer_known_by_hand(audit):
+def test_field_report_11_pools_are_stated_and_never_shrunk(audit):
     text = np.eye(200)
     image = np.r_[text[:50], -text[50:]]  # A quarter rank their own report first, and the rest last.
     result, report = audit("--set", "retrieval.pools=[100,1000]", image=image, text=text)

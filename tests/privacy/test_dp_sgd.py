@@ -61,7 +61,7 @@ def test_one_patient_moves_the_sum_by_at_most_the_clip_norm(heads):
     assert 0.999 < largest_move(heads.layers, heads.losses, 0.01) <= 1.0001
 
 
-def test_the_same_test_catches_in_batch_negatives(heads):
+def test_field_report_12_the_same_test_catches_in_batch_negatives(heads):
     def in_batch(rows):
         images = normalize(heads.image(heads._train.image.features[rows]))
         texts = normalize(heads.text(heads._train.text.features[rows]))
@@ -127,7 +127,7 @@ def test_huge_gradients_that_nearly_cancel_stay_within_the_bound():
 
 
 @pytest.mark.parametrize("sample_rate", [0.5, 1e-9], ids=["zero gradients", "empty batches"])
-def test_the_noise_has_the_stated_scale(sample_rate):
+def test_field_report_15_the_noise_has_the_stated_scale(sample_rate):
     layer = nn.Linear(200, 100)
     mechanism = Mechanism(noise_multiplier=3.0, sample_rate=sample_rate, steps=5, delta=1e-6)
     steps = noisy_gradients(
@@ -156,7 +156,7 @@ def test_patients_are_poisson_sampled_whatever_the_seeds():
     "options",
     [{}, {"epsilon": 0.1, "sample_rate": 0.01, "steps": 1000}, {"epsilon": 4, "sample_rate": 1, "steps": 3}],
 )
-def test_calibration_spends_the_budget_and_a_second_accountant_agrees(options):
+def test_field_report_14_calibration_spends_the_budget_and_a_second_accountant_agrees(options):
     budget = DpOptions(**options)
     mechanism = budget.calibrate("dp", 1000)
     assert 0.99 * budget.epsilon < epsilon_of([mechanism], budget.delta) <= budget.epsilon

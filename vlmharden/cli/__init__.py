@@ -1,5 +1,7 @@
 """The command line. It holds no logic, and imports nothing heavy until a command runs."""
 
+import atexit
+import gc
 from typing import Any
 
 import click
@@ -12,6 +14,9 @@ from vlmharden.errors import HubError, VlmhardenError
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        # torch leaves half a million objects, which the collector would walk again and again, and at exit.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except VlmhardenError as error:

@@ -46,6 +46,7 @@ def auroc(
         floor=value - swing * value / 2,
         ceiling=value + swing * (1 - value) / 2,
         basis=basis,
+        bounds=(0, 1),
     )
     return Measurement(metric, value, params or {}, chance=0.5, evidence=evidence)
 

@@ -23,6 +23,8 @@ class Evidence:
     """The worst and best mean that a patient outside the sample could have."""
     basis: str | None = None
     """The `Side.identity` of all that the figure depends on. With one basis, two figures cannot differ."""
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+    """What the figure cannot exceed by its nature. The reported interval is cut to this."""
 
     @property
     def mean(self) -> float:
@@ -64,5 +66,5 @@ class Measurement:
         if ((rows < 0) | (rows > 1)).any():
             raise ValueError(f"The values of the rate {metric!r} must lie between 0 and 1.")
         totals = np.bincount(patients, rows).astype(np.float64)
-        evidence = Evidence(totals, np.bincount(patients).astype(np.float64), floor=0, ceiling=1)
+        evidence = Evidence(totals, np.bincount(patients).astype(np.float64), floor=0, ceiling=1, bounds=(0, 1))
         return cls(metric, evidence.mean, params or {}, chance, evidence, ties_as_hits, details or {})

@@ -11,7 +11,7 @@ from vlmharden.errors import InputError
 from vlmharden.plugin import Options
 
 # Opacus's own orders stop at 63, which cannot certify an epsilon near 0.1. Any set of orders is valid.
-_ORDERS = [1.25, 1.5, 1.75, 2.5, *range(2, 64), *(round(64 * 1.15**step) for step in range(30))]
+_ORDERS = [1.5, 2.5, *range(2, 64), 64, 80, 96, 128, 160, 192, 256, 384, 512, 1024]
 
 
 class Mechanism(Options):

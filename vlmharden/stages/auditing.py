@@ -101,7 +101,7 @@ def _measure(audit: Audit, context: AuditContext) -> list[Measurement]:
 def _figure(audit: str, stage: Stage, cohort: str, measurement: Measurement, draws: Draws | None) -> Figure:
     interval = {}
     if draws and (evidence := measurement.evidence):
-        low, high = np.clip(draws.interval(), 0, 1)
+        low, high = np.clip(draws.interval(), *evidence.bounds)
         interval = {
             "low": min(low, measurement.value),
             "high": max(high, measurement.value),

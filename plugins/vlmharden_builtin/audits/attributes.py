@@ -14,7 +14,7 @@ Codes = NDArray[np.int64]
 
 
 class Attributes(Audit):
-    """Searches only the reports of the same sex, five-year age band and views, beside guessing among them."""
+    """An attacker who also knows sex, five-year age band and view searches only reports that match."""
 
     name = "attributes"
 

@@ -12,7 +12,7 @@ from vlmharden_builtin.audits.probe import fitted_probe, label_columns
 
 
 class Baseline(Audit):
-    """Matches a probe's predicted findings to the reports' labels."""
+    """What any diagnostic classifier gives away: its findings, matched to those of the reports."""
 
     name = "baseline"
 

@@ -16,7 +16,7 @@ class ConfidentLinksOptions(Options):
 
 
 class ConfidentLinks(Audit):
-    """Precision among the links with the widest margins, also when half the true reports are absent."""
+    """How many of the attacker's surest links are right, also when half the true reports are absent."""
 
     name = "confident-links"
     options: ConfidentLinksOptions

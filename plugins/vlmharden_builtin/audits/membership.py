@@ -83,4 +83,5 @@ def _true_positives(inside: Scores, outside: Scores, rate: float, patients: Rows
         np.bincount(patients).astype(float),
         floor=tpr - max(slope * total / len(outside), tpr * total / len(inside)),
         ceiling=tpr + (1 - tpr) * total / len(inside),
+        bounds=(0, 1),
     )

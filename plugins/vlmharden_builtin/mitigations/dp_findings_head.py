@@ -86,10 +86,9 @@ class DpFindingsHead(Mitigation):
             names = [contrasts.findings[i] for i in labelled]
             directions[labelled] = self._tuned(context, directions[labelled], names, mechanisms[0])
 
-        constant = None
-        if old.projection.bias is None:
-            sentences = context.text_features(public_sentences(context.outline, 256)).cpu()
-            constant = constant_direction(prompts, old.before(sentences).double())
+        # Only a head without a bias uses these, but every head mitigation leaves them cached for the next.
+        sentences = context.text_features(public_sentences(context.outline, 256)).cpu()
+        constant = constant_direction(prompts, old.before(sentences).double())
         head = findings_head(
             old,
             contrasts,
