@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import torch
 import transformers as tf
+from safetensors.torch import load_file
 
 import vlmharden
 from vlmharden.measure.pairs import Side
@@ -46,6 +47,16 @@ def write_dual_encoder(folder, tokenizer_folder):
     torch.manual_seed(0)
     model = tf.VisionTextDualEncoderModel(config)
     return _save(folder, model, tokenizer, tf.ViTImageProcessorPil(size={"height": 32, "width": 32}))
+
+
+def write_pickled(folder, clip_folder):
+    """As PubMedCLIP is published: a pickle, copies for other frameworks, and no stated token limit."""
+    shutil.copytree(clip_folder, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(clip_folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "tf_model.h5").write_text("the original heads")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    del config["model_max_length"]
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def _save(folder, model, *others):

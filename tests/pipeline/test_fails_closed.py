@@ -162,3 +162,14 @@ def test_any_audit_can_be_gated_and_nan_names_the_plugin(release):
     Custom.value = np.nan
     with pytest.raises(PluginError, match="custom returned NaN"):
         release(Custom)
+
+
+def test_nan_among_the_details_names_the_plugin(release):
+    class Detailed(Audit):
+        name = "detailed"
+
+        def run(self, context):
+            yield Measurement("leak", 0.5, details={"threshold": np.nan})
+
+    with pytest.raises(PluginError, match="detailed returned NaN"):
+        release(Detailed, audits=["detailed"])

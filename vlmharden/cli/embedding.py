@@ -32,14 +32,15 @@ def embed(model: str, cohort: Path, **choices: Any) -> None:
 @click.option("--clear", is_flag=True, help="Delete the features. The privacy ledger is kept.")
 @click.option("--cache", "folder", type=options.PATH, metavar="DIR", help="Where backbone features are kept.")
 @click.option("--config", type=options.PATH, metavar="FILE", help="A TOML file of settings, for run.cache.")
-def cache(clear: bool, folder: Path | None, config: Path | None) -> None:
+@options.plugins
+def cache(clear: bool, folder: Path | None, config: Path | None, plugins: tuple[Path, ...]) -> None:
     """List the feature cache, or clear it."""
     from vlmharden.features.folders import cache_folder
 
     if config is not None:  # Only then are the plugins needed, which take seconds to load.
         from vlmharden.stages.session import Session
 
-        folder = Session(config=config, cache=folder, device="cpu").cache
+        folder = Session(config=config, cache=folder, device="cpu", plugins=plugins).cache
     towers = vlmharden.clear_cache(folder) if clear else vlmharden.list_cache(folder)
     for tower in towers:
         size = f"{tower.bytes / 1e6:,.1f} MB"

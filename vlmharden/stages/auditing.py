@@ -3,6 +3,7 @@
 import math
 import traceback
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,8 @@ def _measure(audit: Audit, context: AuditContext) -> list[Measurement]:
     for each in measurements:
         if not isinstance(each, Measurement):
             raise PluginError(f"The audit {audit.name} returned a {type(each).__name__}, not a Measurement.")
-        if not all(math.isfinite(number or 0) for number in (each.value, each.chance, each.ties_as_hits)):
+        numbers = (each.value, each.chance, each.ties_as_hits, *each.params.values(), *each.details.values())
+        if not all(math.isfinite(number) for number in numbers if isinstance(number, Real)):
             raise PluginError(f"The audit {audit.name} returned NaN or infinity for {each.metric}.")
         if (key := (each.metric, frozenset(each.params.items()))) in seen:
             raise PluginError(f"The audit {audit.name} returned {each.metric} twice with the same params.")

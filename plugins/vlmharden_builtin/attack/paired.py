@@ -39,6 +39,8 @@ class _Axes:
         return torch.cat([((self.prepare(block) - self.mean) @ self.axes).float() for block in blocks])
 
     def whitening(self, ridge: float) -> Tensor:
+        if not self.variances.any():
+            return torch.zeros_like(self.variances).float()
         floor = ridge * self.variances.sum() / len(self.axes)
         scale = (self.variances + floor).clamp(min=1e-60).rsqrt()
         return (scale / (scale * self.variances.sqrt()).max().clamp(min=1e-30)).float()

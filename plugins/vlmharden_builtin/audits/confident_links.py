@@ -55,5 +55,5 @@ def precisions(
         totals, weights = (
             np.bincount(records.patient, v).astype(float) for v in (claimed * links.correct, claimed)
         )
-        evidence = Evidence(totals, weights, floor=0, ceiling=1)
+        evidence = Evidence(totals, weights, floor=0, ceiling=1, bounds=(0, 1))
         yield Measurement(metric, evidence.mean, {**params, "links": count}, chance, evidence)
