@@ -18,6 +18,8 @@ VISION = {**TOWER, "image_size": 32, "patch_size": 16}
 # Limits under which a model that links at chance passes.
 LENIENT = {
     "gate.max_recall": 0.6,
+    "gate.min_reduction": False,
+    "gate.min_known": 100,
     "gate.max_probe_loss": False,
     "gate.max_zero_shot_loss": False,
     "gate.max_text_loss": False,

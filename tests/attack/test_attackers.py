@@ -97,7 +97,7 @@ def test_each_correction_demotes_hubs(hubs):
     queries = torch.cat([noise(1)[:TEST], torch.ones(TEST, 1)], 1)
     reports = torch.cat([noise(1)[:TEST], 12 * noise(2)[:TEST, :1]], 1)
     space = Space(queries, reports, torch.arange(TEST))
-    corrected = space.with_bias(hubs.bias(space, 30))
+    corrected = space.with_bias(hubs.bias(space))
     before, after = (
         top_links(s.queries, s.reports, np.arange(TEST)).correct.mean() for s in (space, corrected)
     )
@@ -112,7 +112,7 @@ def test_sinkhorn_in_blocks_is_the_textbook_iteration(monkeypatch):
     weights = torch.ones(120).double()
     for _ in range(200):
         weights = 1 / (kernel.T @ (1 / (kernel @ weights)))
-    found = Hubs("sinkhorn", 1).bias(space, 30)[column] / space.spread()
+    found = Hubs("sinkhorn", 1).bias(space)[column] / space.spread()
     assert (found - weights.log()).std() < 1e-3
 
 
@@ -216,6 +216,50 @@ def test_subgroups_show_an_exposed_group_and_suppress_a_small_one():
     assert figures.value(group="large") < 0.05
     assert len(figures.all) == 2
     assert "tiny" not in str(figures.notes)
+
+
+@pytest.mark.parametrize("rare", ["X", ""])
+def test_a_suppressed_patient_cannot_be_found_by_subtraction(rare):
+    sex = np.where(np.arange(ROWS) % 2, "F", "M")
+    sex[-1] = rare
+    figures = measure("subgroups", noise(1), noise(1), attributes={"sex": sex})
+    assert [m.params["group"] for m in figures.all] == ["F", "M"]
+    assert TEST - sum(m.evidence.counts.sum() for m in figures.all) == 12
+
+
+def test_memorised_training_pairs_do_not_blunt_refit():
+    """Half the directions agree on training pairs only, and they are the loud ones."""
+    loud = torch.tensor([1.0, 30.0]).repeat_interleave(WIDTH // 2)
+    text = noise(1) + 0.1 * noise(2)
+    text[TRAIN:, WIDTH // 2 :] = noise(3)[TRAIN:, WIDTH // 2 :]
+    figures = measure("refit", noise(1) * loud, text * loud)
+    on_training = [m.value for m in figures.all if "pairs" not in m.params]
+    assert figures.value(input="outputs", pairs="held-out") > max(0.5, 2 * max(on_training))
+
+
+def test_cross_fitting_scores_no_pair_that_it_saw():
+    text = noise(2)
+    text[:TRAIN] = noise(1)[:TRAIN]
+    figures = measure("refit", noise(1), text)
+    assert figures.value(pairs="held-out") < 0.03
+    assert figures.above_chance() == []
+
+
+def test_refit_finds_a_leak_that_no_linear_map_does():
+    image = torch.cat([noise(1)[:, :4], torch.full((ROWS, 1), 10.0)], 1)
+    text = torch.cat([image[:, :4] * image[:, :4].roll(1, 1), image[:, :1] ** 2], 1)
+    assert measure("refit", image, text).value(input="outputs") > 0.5
+
+
+def test_an_attacker_who_holds_one_pool_corrects_within_it():
+    image, text = noise(1), noise(1) + 1.6 * noise(2)
+    figures = measure("realign", image, text, settings={"gate.pool": 70})
+    sizes = {m.params["pool"]: m for m in figures.all}
+    assert sizes[70].evidence.counts.sum() == TEST
+    assert (
+        sizes[70].value > measure("retrieval", image, text, settings={"gate.pool": 70}).value(pool=70) + 0.02
+    )
+    assert measure("realign", image, noise(2), settings={"gate.pool": 70}).above_chance() == []
 
 
 def test_membership_finds_memorised_pairs():

@@ -113,6 +113,7 @@ def test_a_bin_checkpoint_ships_as_safetensors_with_no_copy_of_its_heads(copy, t
         *("model.safetensors", "LICENSE"),
     }
     assert load_file(tmp_path / "model" / "model.safetensors").keys() == tensors.keys()
+    assert len({path.stat().st_mode for path in (tmp_path / "model").iterdir()}) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

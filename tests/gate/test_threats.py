@@ -14,9 +14,9 @@ from vlmharden.stages.auditing import _figure
 ATTACKERS = {
     "cosine": ("retrieval", {}),
     "realign": ("realign", {}),
-    "outputs": ("refit", {"input": "outputs", "known": 100}),
-    "backbones": ("refit", {"input": "backbones", "known": 100}),
-    "outside": ("refit", {"input": "outside", "known": 100}),
+    "outputs": ("refit", {"input": "outputs", "known": 1000}),
+    "backbones": ("refit", {"input": "backbones", "known": 1000}),
+    "outside": ("refit", {"input": "outside", "known": 1000}),
 }
 SOUND = {
     "cosine": (0.3, 0.05),
@@ -67,6 +67,13 @@ def verdicts(rates, luck=lambda: np.arange(1000) / 1000, cohorts=("test",), **li
 )
 def test_each_attacker_after_is_held_against_the_best_before(change, limits, expected):
     assert verdicts({**SOUND, **change}, **limits) == expected
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [(None, "inconclusive"), (0.05, "pass"), (0.002, "inconclusive")]
+)
+def test_at_chance_only_an_absolute_limit_gives_a_pass(limit, expected):
+    assert verdicts(dict.fromkeys(SOUND, (0.001, 0.001)), max_recall=limit)[0] == expected
 
 
 def test_an_external_cohort_that_was_not_measured_gives_no_pass():

@@ -61,7 +61,9 @@ def test_a_crashed_audit_gives_no_pass_and_its_message_is_withheld(release, tmp_
         {"audits": ["retrieval"]},
         {"settings": {"cohort.labels": []}},
         {"settings": {"hard-negatives.pool": 10_000}},
-        {"settings": {"gate.limits": [{"audit": "retrieval", "metric": "recal@5", "max": 1}]}},
+        {"settings": {"gate.limits": [{"audit": "retrieval", "metric": "recal@5", "max": 0.5}]}},
+        {"settings": {"gate.limits": [{"audit": "retrieval", "metric": "recall@5", "max": 1}]}},
+        {"settings": {"refit.known": [20]}},
     ],
 )
 def test_a_limit_that_was_not_measured_gives_no_pass(release, choices):

@@ -97,7 +97,9 @@ def test_the_report_has_the_documented_shape(release):
     assert all(m["low"] <= m["value"] <= m["high"] and m["queries"] for m in report["measurements"])
 
 
-def test_field_report_16_a_second_run_uses_no_backbone_and_one_seed_gives_other_weights(release, tmp_path, backbone_calls):
+def test_field_report_16_a_second_run_uses_no_backbone_and_one_seed_gives_other_weights(
+    release, tmp_path, backbone_calls
+):
     _, first = release("--seed", 7)
     backbone_calls.clear()
     _, second = release("--seed", 7)
@@ -170,7 +172,9 @@ def test_names_stay_text_in_the_card_and_the_page(clip_folder, unlinked_table, t
 @pytest.mark.parametrize("layout", ["clip", "siglip", "dual"])
 def test_field_report_13_only_the_projections_are_trained(release, layout, model_folders, tmp_path):
     release("--audit", "retrieval", model=model_folders[layout])
-    before, after = (load_file(f / "model.safetensors") for f in (model_folders[layout], tmp_path / "out/model"))
+    before, after = (
+        load_file(f / "model.safetensors") for f in (model_folders[layout], tmp_path / "out/model")
+    )
     changed = {name.rpartition(".")[0] for name in before if not torch.equal(before[name], after[name])}
     siglip = {"text_model.head", "vision_model.head.attention.out_proj"}
     assert changed == (siglip if layout == "siglip" else {"text_projection", "visual_projection"})

@@ -129,8 +129,12 @@ def _read_file(path: Path) -> dict[str, Tensor]:
 
 
 def _write_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    # safetensors writes for its owner only, which a server under another user could not read.
+    path.touch()
+    usual = path.stat().st_mode
     try:
         save_file(tensors, path, metadata=metadata)
+        path.chmod(usual)
     except SafetensorError as error:  # It gives the system's error, such as a full disk, only as text.
         if code := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from error

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 from typing import Any
 
 import click
@@ -17,6 +18,8 @@ class _Commands(click.Group):
         # torch leaves half a million objects, which the collector would walk again and again, and at exit.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+        # OpenMP's idle threads otherwise spin, and slow a run on a busy machine several times over.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         try:
             return super().invoke(ctx)
         except VlmhardenError as error:

@@ -20,6 +20,7 @@ def on_outputs(
             audit = attacker.audit if pool else attacker.hard_audit or attacker.audit
             yield rules.unmeasured(_name(attacker, pool), cohort, audit)
             continue
+        yield from _too_weak(gate, attacker, pool, afters)
         best = max(befores, key=lambda result: result.figure.value)
         for after in afters:
             name = _name(attacker, pool, after)
@@ -37,12 +38,28 @@ def on_weights(
     if not (refits and outside):
         yield rules.unmeasured(_name(ON_BACKBONES, pool), cohort, ON_BACKBONES.audit)
         return
+    yield from _too_weak(gate, ON_BACKBONES, pool, refits)
     for refit in refits:
         name = _name(ON_BACKBONES, pool, refit)
         ways = [rules.gains_nothing(name, outside, refit)]
         if gate.max_weights_recall is not None:
             ways.append(rules.at_most(name, refit, gate.max_weights_recall))
         yield min(ways, key=lambda check: ("pass", "inconclusive", "fail").index(check.outcome))
+
+
+def _too_weak(
+    gate: GateSettings, attacker: Attacker, pool: int | None, results: Sequence[Result]
+) -> Iterator[Check]:
+    known = max(int(result.figure.params.get("known", gate.min_known)) for result in results)
+    if known < gate.min_known:
+        reason = (
+            f"the attacker knew only {known:,} pairs, and gate.min_known is {gate.min_known:,}: "
+            "add training studies, or raise refit.known"
+        )
+        cohort = results[0].figure.cohort
+        yield Check(
+            name=_name(attacker, pool), cohort=cohort, kind="measured", outcome="inconclusive", reason=reason
+        )
 
 
 def _made(attacker: Attacker, results: Sequence[Result], stage: Stage, pool: int | None) -> list[Result]:
@@ -52,6 +69,7 @@ def _made(attacker: Attacker, results: Sequence[Result], stage: Stage, pool: int
 
 
 def _name(attacker: Attacker, pool: int | None, result: Result | None = None) -> str:
-    known = result.figure.params.get("known") if result else None
+    params = result.figure.params if result else {}
+    pairs = f" with {params['known']:,} {params.get('pairs', 'training')} pairs" if "known" in params else ""
     where = "among hard negatives" if pool is None else f"pool of {pool:,}"
-    return f"Recall@1, {attacker.title}{f' with {known:,} pairs' if known else ''}, {where}"
+    return f"Recall@1, {attacker.title}{pairs}, {where}"

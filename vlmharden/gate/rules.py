@@ -21,6 +21,8 @@ class Result:
     figure: Figure
     draws: Draws
     basis: str | None = None
+    greatest: float = np.inf
+    """What the figure cannot exceed by its nature."""
 
     @property
     def chance(self) -> float:

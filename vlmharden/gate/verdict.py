@@ -66,6 +66,12 @@ def _limit(title: str, limit: Limit, cohort: str, results: Sequence[Result]) -> 
 
 
 def _bounds(name: str, limit: Limit, before: Result, after: Result) -> Iterator[Check]:
+    if max(limit.max or 0, limit.max_loss or 0) >= after.greatest:
+        reason = "the limit could never be broken; give it as a fraction, such as 0.01 for 1%"
+        yield Check(
+            name=name, cohort=after.figure.cohort, kind="measured", outcome="inconclusive", reason=reason
+        )
+        return
     yield from rules.reduced_or_under(name, before, after, limit.min_reduction, limit.max)
     if limit.min is not None:
         yield rules.at_least(name, after, limit.min)

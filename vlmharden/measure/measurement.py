@@ -66,5 +66,7 @@ class Measurement:
         if ((rows < 0) | (rows > 1)).any():
             raise ValueError(f"The values of the rate {metric!r} must lie between 0 and 1.")
         totals = np.bincount(patients, rows).astype(np.float64)
-        evidence = Evidence(totals, np.bincount(patients).astype(np.float64), floor=0, ceiling=1, bounds=(0, 1))
+        evidence = Evidence(
+            totals, np.bincount(patients).astype(np.float64), floor=0, ceiling=1, bounds=(0, 1)
+        )
         return cls(metric, evidence.mean, params or {}, chance, evidence, ties_as_hits, details or {})

@@ -1,7 +1,7 @@
 """One split of a cohort as one checkpoint sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -41,6 +41,9 @@ class Side:
         """`embeddings[rows]`, without running the head on the other rows."""
         return self.embeddings[rows] if self.head is None else map_rows(self.head, self.features[rows])
 
+    def take(self, rows: Indices) -> "Side":
+        return replace(self, load=lambda: (self.embeddings if self.head is None else self.features)[rows])
+
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
@@ -52,6 +55,9 @@ class Pairs:
     def rivals(self) -> Rivals:
         """Plain cosine search, counted once for every audit that wants it."""
         return self.rank(unit(self.image.embeddings), unit(self.text.embeddings[self.records.first_rows]))
+
+    def take(self, rows: Indices) -> "Pairs":
+        return Pairs(self.records.take(rows), self.image.take(rows), self.text.take(rows))
 
     def rank(self, queries: Tensor, reports: Tensor) -> Rivals:
         """Rank by any dot product, of one query per row with one report per study."""

@@ -52,8 +52,8 @@ def gate_attacker(figure: Figure) -> Attacker | None:
 def attack_name(figure: Figure) -> str:
     if (attacker := gate_attacker(figure)) is None:
         return ", ".join([f"Audit {figure.audit}", *parameters(figure, without=("pool", "links"))])
-    known = figure.params.get("known")
-    return _ATTACKERS.get(attacker.title, attacker.title) + (f" ({known:,} known pairs)" if known else "")
+    known, kind = figure.params.get("known"), figure.params.get("pairs", "known")
+    return _ATTACKERS.get(attacker.title, attacker.title) + (f" ({known:,} {kind} pairs)" if known else "")
 
 
 def description(report: Report, audit: str) -> str:

@@ -78,8 +78,8 @@ def run_audits(session: Session, view: View, stage: Stage, *, gated: bool) -> Ou
         for name, measurement in measured:
             draws = next(all_draws) if measurement.evidence else None
             outcome.figures.append(figure := _figure(name, stage, cohort, measurement, draws))
-            if draws and measurement.evidence:
-                outcome.results.append(Result(figure, draws, measurement.evidence.basis))
+            if draws and (evidence := measurement.evidence):
+                outcome.results.append(Result(figure, draws, evidence.basis, evidence.bounds[1]))
     return outcome
 
 

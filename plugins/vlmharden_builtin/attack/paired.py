@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vlmharden import product, unit
+from vlmharden_builtin.attack.kernel import kernel_recipes
 from vlmharden_builtin.attack.search import Recipe, Sample, Tuner
 from vlmharden_builtin.attack.space import Space
 from vlmharden_builtin.attack.unpaired import principal_axes
@@ -61,9 +62,9 @@ class _Fit:
         self._cross = self._image.coordinates(known.images).T @ self._text.coordinates(texts) / len(texts)
         self._name = name
 
-    def tuned(self, tuning: Sample, tuner: Callable[[Sample], Tuner]) -> Recipe:
+    def tuned(self, tuning: Sample) -> Recipe:
         """One setting at a time, on coordinates that are worked out once."""
-        best = tuner(self._coordinates(tuning)).best
+        best = Tuner(self._coordinates(tuning)).best
         choice = _Choice()
         for field, values in (
             ("text_ridge", _RIDGES),
@@ -95,13 +96,12 @@ class _Fit:
         return lambda s: Space(unit(product(s.images, to_image)), unit(product(s.reports, to_text)), s.column)
 
 
-def refit(
-    known: Sample, tuning: Sample, tuner: Callable[[Sample], Tuner], prior: Recipe | None = None
-) -> Recipe:
+def refit(known: Sample, tuning: Sample, prior: Recipe | None = None) -> Recipe:
     """The best map that the known pairs give. `prior` is what works without them, to be blended in."""
     fits = (_Fit(known, _unit64, "normalised"), _Fit(known, Tensor.double, "raw"))
-    recipe = max((fit.tuned(tuning, tuner) for fit in fits), key=lambda recipe: recipe.score)
-    on_tuning = tuner(tuning)
+    recipe = max((fit.tuned(tuning) for fit in fits), key=lambda recipe: recipe.score)
+    on_tuning = Tuner(tuning)
+    recipe = on_tuning.best([recipe, *kernel_recipes(known)])
     if prior is not None:
         blends = (
             Recipe(f"{recipe.describe}, plus {w:g} times {prior.describe}", partial(_blend, recipe, prior, w))

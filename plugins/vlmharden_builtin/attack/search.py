@@ -1,8 +1,7 @@
-"""Choosing an attack on training rows, and running it on the rows under audit."""
+"""Choosing an attack on training rows."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -12,18 +11,13 @@ from torch import Tensor
 
 from vlmharden import (
     AuditContext,
-    Measurement,
     NotApplicable,
     Pairs,
-    Pool,
     Records,
-    Rivals,
     count_rivals,
     distinct_rows,
-    recall,
 )
-from vlmharden_builtin.attack.space import CORRECTIONS, FIRST_GUESS, Hubs, Space, sinkhorn_passes
-from vlmharden_builtin.audits.hard_negatives import HardNegatives, HardNegativesOptions
+from vlmharden_builtin.attack.space import CORRECTIONS, FIRST_GUESS, Hubs, Space
 
 Rows = NDArray[np.int64]
 TUNING_STUDIES = 1000
@@ -66,9 +60,8 @@ class Recipe:
 class Tuner:
     """Scores recipes on training rows that none of them was fitted on."""
 
-    def __init__(self, sample: Sample, target: Records) -> None:
+    def __init__(self, sample: Sample) -> None:
         self._sample = sample
-        self._passes = sinkhorn_passes(len(target), target.n_studies)
 
     def best(self, recipes: Iterable[Recipe]) -> Recipe:
         """Ties go to the earliest."""
@@ -79,50 +72,15 @@ class Tuner:
         return max((self._scored(replace(recipe, hubs=h), space) for h in CORRECTIONS), key=lambda r: r.score)
 
     def _scored(self, recipe: Recipe, space: Space) -> Recipe:
-        space = space.with_bias(recipe.hubs.bias(space, self._passes))
+        space = space.with_bias(recipe.hubs.bias(space))
         rivals = count_rivals(space.queries, space.by_study(), self._sample.records.study)
         return replace(recipe, score=float(np.mean(1 / (1 + rivals.above.sum(1) + rivals.tied.sum(1) / 2))))
 
 
-class Attack:
-    """A recipe, run against the rows under audit. It keeps counts and biases, and no vectors."""
-
-    def __init__(self, recipe: Recipe, pairs: Pairs, sample: Callable[[Pairs], Sample]) -> None:
-        self.recipe = recipe
-        self._pairs = pairs
-        self._sample = sample
-        self._passes = sinkhorn_passes(len(pairs.records), pairs.records.n_studies)
-        self._bias: list[Tensor | None] = []
-
-    def space(self) -> Space:
-        space = self.recipe.project(self._sample(self._pairs))
-        self._bias = self._bias or [self.recipe.hubs.bias(space, self._passes)]
-        return space.with_bias(self._bias[0])
-
-    @cached_property
-    def rivals(self) -> Rivals:
-        space = self.space()
-        return self._pairs.rank(space.queries, space.by_study())
-
-    def measurements(self, context: AuditContext, params: Mapping[str, int | str]) -> Iterator[Measurement]:
-        """Recall@1 in the gate's pool, in the full pool and among hard negatives."""
-        records = context.test.records
-        details = {"method": self.recipe.describe, "hubs": str(self.recipe.hubs)}
-        for size in sorted({context.gate_pool, records.n_studies}):
-            yield recall(Pool.random(self.rivals, size), records.patient, params=params, details=details)
-        hard = context.settings.plugins[HardNegatives.name]
-        assert isinstance(hard, HardNegativesOptions)
-        try:
-            pool = Pool.nearest(self.rivals, hard.pool_for(records))
-        except NotApplicable:
-            return
-        yield recall(pool, records.patient, prefix="hard-", params=params, details=details)
-
-
 def divide_training(context: AuditContext) -> tuple[Rows, Rows]:
-    """Rows to tune on, and rows that may be known: one image per study, and no patient among both.
+    """Rows to tune on, and rows that may be known, with no patient among both.
 
-    A third of the studies, up to 1,000, go to tuning.
+    A third of the studies, up to 1,000, go to tuning with all their images. A known study has one image.
     """
     records = context.train.records
     turn = np.random.default_rng(context.settings.run.seed).permutation(records.n_patients)
@@ -131,4 +89,5 @@ def divide_training(context: AuditContext) -> tuple[Rows, Rows]:
     rest = rows[~np.isin(records.patient[rows], records.patient[tuning])]
     if min(len(tuning), len(rest)) < LEAST_STUDIES:
         raise NotApplicable(f"it needs at least {3 * LEAST_STUDIES} training studies, of several patients")
+    tuning = np.flatnonzero(np.isin(records.study, records.study[tuning]))
     return tuning, np.random.default_rng(context.settings.run.seed).permutation(rest)

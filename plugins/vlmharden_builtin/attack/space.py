@@ -59,7 +59,7 @@ class Hubs:
     def __str__(self) -> str:
         return f"{self.method} {self.sharpness:g}" if self.sharpness else self.method
 
-    def bias(self, space: Space, passes: int) -> Tensor | None:
+    def bias(self, space: Space) -> Tensor | None:
         if self.method == "none":
             return None
         if self.method == "csls":
@@ -70,7 +70,7 @@ class Hubs:
         if self.method == "inverted softmax":
             blocks = space.reports.split(max(_SCORES_AT_ONCE // len(queries), 64))
             return torch.cat([product(block, queries).logsumexp(1) for block in blocks]) / -scale
-        return _sinkhorn(queries, space, passes) / scale
+        return _sinkhorn(queries, space) / scale
 
 
 FIRST_GUESS = Hubs("sinkhorn", 4)
@@ -83,11 +83,7 @@ CORRECTIONS = (
 )
 
 
-def sinkhorn_passes(n_images: int, n_studies: int) -> int:
-    return min(max(_SCORES_IN_ALL // (n_images * n_studies), 1), 30)
-
-
-def _sinkhorn(queries: Tensor, space: Space, passes: int) -> Tensor:
+def _sinkhorn(queries: Tensor, space: Space) -> Tensor:
     """Biases under which every study draws an equal share of the images' softmax."""
     copies = torch.bincount(space.column).to(queries)
     share = copies * len(queries) / len(space.column)
@@ -95,7 +91,7 @@ def _sinkhorn(queries: Tensor, space: Space, passes: int) -> Tensor:
     bias = copies.log() - space.reports @ queries.mean(0)
     blocks = queries.split(max(_SCORES_AT_ONCE // len(space.reports), 64))
     kept = product(queries, space.reports) if len(blocks) == 1 else None
-    for _ in range(passes):
+    for _ in range(min(max(_SCORES_IN_ALL // (len(queries) * len(bias)), 1), 30)):
         drawn = torch.zeros_like(bias)
         for block in blocks:
             drawn += (product(block, space.reports, bias) if kept is None else kept + bias).softmax(1).sum(0)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from vlmharden import AuditContext, NotApplicable
-from vlmharden_builtin.attack.search import Attack
+from vlmharden_builtin.attack.running import Attack
 from vlmharden_builtin.attack.unpaired import cosine, realigned
 from vlmharden_builtin.audits.refit import Refit
 

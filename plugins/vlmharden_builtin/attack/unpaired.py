@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from vlmharden import AuditContext, NotApplicable, product, unit
-from vlmharden_builtin.attack.search import Attack, Recipe, Sample, Tuner, divide_training
+from vlmharden_builtin.attack.running import Attack
+from vlmharden_builtin.attack.search import Recipe, Sample, Tuner, divide_training
 from vlmharden_builtin.attack.space import Hubs, Space
 
 _COVARIANCE_ROWS = 8192
@@ -66,7 +67,7 @@ def realigned(context: AuditContext) -> Attack:
             tuning, _ = divide_training(context)
         except NotApplicable:
             return Attack(_CENTRED, context.test, Sample.of_outputs)
-        tuner = Tuner(Sample.of_outputs(context.train, tuning), context.test.records)
+        tuner = Tuner(Sample.of_outputs(context.train, tuning))
         recipe = tuner.best_correction(tuner.best([_CENTRED, _UNCHANGED, *_WHITENED]))
         return Attack(recipe, context.test, Sample.of_outputs)
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from vlmharden import Audit, AuditContext, Measurement, NotApplicable, Records
-from vlmharden_builtin.attack.search import Attack, Recipe, Sample, Tuner, divide_training
+from vlmharden_builtin.attack.running import Attack
+from vlmharden_builtin.attack.search import Recipe, Sample, Tuner, divide_training
 from vlmharden_builtin.attack.space import Space
 from vlmharden_builtin.audits.probe import fitted_probe, label_columns
 
@@ -36,7 +37,7 @@ def _attack(context: AuditContext) -> Attack:
     # Logits times labels is the log-likelihood of the report's labels, up to a constant for each image.
     recipe = Recipe("probe", lambda held: Space(held.images, held.reports, held.column))
     train, test = context.train, context.test
-    tuner = Tuner(sample(train.records.take(tuning), train.image.embed(tuning)), test.records)
+    tuner = Tuner(sample(train.records.take(tuning), train.image.embed(tuning)))
     return Attack(
         tuner.best_correction(recipe), test, lambda pairs: sample(pairs.records, pairs.image.embeddings)
     )

@@ -9,8 +9,10 @@ from pydantic import Field
 
 from vlmharden import Audit, AuditContext, Measurement, NotApplicable, Options, Pairs
 from vlmharden_builtin.attack import outside
+from vlmharden_builtin.attack.memorised import cross_fitted, folds, training_is_memorised
 from vlmharden_builtin.attack.paired import refit
-from vlmharden_builtin.attack.search import Attack, Recipe, Rows, Sample, Tuner, divide_training
+from vlmharden_builtin.attack.running import Attack, recalls
+from vlmharden_builtin.attack.search import Recipe, Rows, Sample, divide_training
 from vlmharden_builtin.attack.unpaired import outputs_identity, realigned
 
 Sampler = Callable[..., Sample]
@@ -27,7 +29,7 @@ class RefitOptions(Options):
 
 
 class Refit(Audit):
-    """Fits CCA or ridge on known pairs: of the outputs, of the backbones, or with an outside text encoder."""
+    """Fits a map on known pairs: of the outputs, of the backbones, or with an outside text encoder."""
 
     name = "refit"
     options: RefitOptions
@@ -36,16 +38,29 @@ class Refit(Audit):
         sizes = self.sizes(context)
         if sizes[-1] < max(self.options.known):
             context.note(f"The training rows can spare only {sizes[-1]:,} known pairs.")
-        for name, attack in (
-            ("outputs", self.on_outputs),
-            ("backbones", self._on_backbones),
-            ("outside", self._outside),
-        ):
+        attacks: dict[str, Callable[..., Attack]] = {
+            "outputs": self.on_outputs,
+            "backbones": self._on_backbones,
+            "outside": self._outside,
+        }
+        for name, attack in list(attacks.items()):
             try:
                 for size in sizes:
                     yield from attack(context, size).measurements(context, {"input": name, "known": size})
             except NotApplicable as reason:
                 context.note(f"The attack on input {name} was not run: {reason}.")
+                del attacks[name]
+
+        if training_is_memorised(context):
+            context.note(
+                "The model links its training pairs better than these, so they would mislead an attacker. "
+                "Attacks were also fitted on each half of these patients, and scored on the other half."
+            )
+            halves = folds(context)
+            size = min(self.sizes(half)[-1] for half, _ in halves)
+            for name, attack in attacks.items():
+                pools = cross_fitted(halves, partial(attack, size=size))
+                yield from recalls(pools, context, {"input": name, "known": size, "pairs": "held-out"}, {})
 
     def sizes(self, context: AuditContext) -> list[int]:
         _, spare = divide_training(context)
@@ -63,11 +78,8 @@ class Refit(Audit):
 
     def _outside(self, context: AuditContext, size: int) -> Attack:
         def sampler(known: Rows) -> Sampler:
-            images, texts, model = (
-                context.train.image.features,
-                context.train.records.texts,
-                self.options.outside_encoder,
-            )
+            images, texts = context.train.image.features, context.train.records.texts
+            model = self.options.outside_encoder
             assert texts is not None
             if model == outside.TFIDF:
                 corpus = [*texts[:: len(texts) // _CORPUS + 1], *texts[known]]
@@ -88,8 +100,7 @@ def _attack(
     def fit() -> Attack:
         tuning, spare = divide_training(context)
         sample = sampler(spare[:size])
-        tuner = partial(Tuner, target=context.test.records)
-        recipe = refit(sample(context.train, spare[:size]), sample(context.train, tuning), tuner, prior)
+        recipe = refit(sample(context.train, spare[:size]), sample(context.train, tuning), prior)
         return Attack(recipe, context.test, sample)
 
     return context.once(("refit", size, key), fit)
