@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import current_thread, main_thread
 from unittest.mock import patch
 
 import faiss
@@ -15,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.common import Row, seconds
 from benchmarks.pairs import PAPERS_TEST_PAIRS, synthetic_pairs
 from vlmharden.cohort.embeddings import load_embeddings
+from vlmharden.compute import for_each
+from vlmharden.linkage import ranking
 from vlmharden.stages import auditing
 from vlmharden.stages.inputs import split_cohort
 from vlmharden.stages.session import Session
@@ -42,7 +45,21 @@ class ProductCount(TorchFunctionMode):
             self.operations += queries.size * index.ntotal
             return search(index, queries, k)
 
-        with self, patch.object(faiss.IndexFlatIP, "search", counted):
+        def in_workers(work, items, device):
+            def watched(item):
+                with ProductCount() as own:
+                    work(item)
+                tallies.append(own.operations if current_thread() is not main_thread() else 0)
+
+            tallies = []
+            for_each(watched, items, device)
+            self.operations += sum(tallies)
+
+        with (
+            self,
+            patch.object(faiss.IndexFlatIP, "search", counted),
+            patch.object(ranking, "for_each", in_workers),
+        ):
             yield
 
 

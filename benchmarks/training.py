@@ -24,7 +24,7 @@ from vlmharden.privacy.training import noisy_gradients
 from vlmharden_builtin.mitigations.dp_findings_head import FindingsClassifier
 from vlmharden_builtin.mitigations.dp_head import ContrastiveHeads
 
-CLIP_NORM, RATE, STEPS = 1.0, 0.05, 8
+CLIP_NORM, RATE, STEPS = 1.0, 0.05, 20
 
 
 class GhostClipping:

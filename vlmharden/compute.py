@@ -1,7 +1,8 @@
 """Where the arithmetic runs, and the matrix product that most of it comes down to."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from vlmharden.errors import InputError
+
+Item = TypeVar("Item")
 
 # torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which
 # torch also ships, uses it everywhere, at the same precision.
@@ -24,6 +27,20 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def for_each(work: Callable[[Item], None], items: Sequence[Item], device: torch.device) -> None:
+    """Gives each core whole items, which stay in its own cache, instead of a part of every operation."""
+    cores = torch.get_num_threads()
+    if device.type != "cpu" or cores == 1 or len(items) < 2 * cores:
+        for item in items:
+            work(item)
+        return
+    try:
+        with ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            list(pool.map(work, items))
+    finally:
+        torch.set_num_threads(cores)  # The workers' setting would be inherited by later threads.
+
+
 def product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, as `torch.nn.functional.linear` gives it."""
     plain = input.is_cpu and input.dtype == weight.dtype == torch.float32 and input.dim() > 1
@@ -32,7 +49,7 @@ def product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad)):
         return linear(input, weight, bias)
     if torch.is_grad_enabled() and input.requires_grad:
-        return cast(Tensor, _FrozenProduct.apply(input, weight, bias))
+        return cast(Tensor, _FrozenProduct.apply(input, weight, bias))  # type: ignore[no-untyped-call]
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     return cast(Tensor, torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], ""))
 

@@ -16,7 +16,7 @@ def nearest(queries: Tensor, candidates: Tensor, k: int) -> tuple[NDArray[np.flo
     """The best dot products and their candidates, best first: `k` of them, or all if there are fewer."""
     import faiss
 
-    index = faiss.IndexFlatIP(candidates.shape[1])
+    index: faiss.Index = faiss.IndexFlatIP(candidates.shape[1])
     if queries.is_cuda and faiss.get_num_gpus():
         index = faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), queries.device.index, index)
     index.add(candidates.cpu().numpy())

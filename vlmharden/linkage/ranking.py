@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from vlmharden.cohort.records import Indices, Records
-from vlmharden.compute import product
+from vlmharden.compute import for_each, product
 from vlmharden.linkage.vectors import distinct_rows
 
 _TILE = {"cpu": (512, 1024), "cuda": (4096, 8192)}
@@ -66,11 +66,14 @@ def count_rivals(queries: Tensor, reports: Tensor, truth: Indices, rings: Rings 
     own = columns.of_study[truth]
     counts = np.empty((3, len(queries), rings.count), np.int32)
     best_tile = np.empty(len(queries), np.int64)
-    # In this order a block's own columns lie in one or two tiles, and its queries in few groups.
-    order = np.argsort(own, kind="stable")
-    for rows in np.split(order, range(height, len(order), height)):
+
+    def count(rows: Indices) -> None:
         above, tied, best_tile[rows] = _count_block(queries[rows], own[rows], columns)
         counts[:, rows] = _by_ring(above, tied, columns.group_sizes, rings, rings.group[truth[rows]])
+
+    # In this order a block's own columns lie in one or two tiles, and its queries in few groups.
+    order = np.argsort(own, kind="stable")
+    for_each(count, np.split(order, range(height, len(order), height)), queries.device)
     best = _best_columns(queries, best_tile, columns, height)
     return Rivals(counts[0], counts[1], counts[2], columns.of_study, np.where(counts[0].any(1), best, own))
 

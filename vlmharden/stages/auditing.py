@@ -3,7 +3,6 @@
 import math
 import traceback
 from dataclasses import dataclass, field
-from numbers import Real
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +89,7 @@ def _measure(audit: Audit, context: AuditContext) -> list[Measurement]:
         if not isinstance(each, Measurement):
             raise PluginError(f"The audit {audit.name} returned a {type(each).__name__}, not a Measurement.")
         numbers = (each.value, each.chance, each.ties_as_hits, *each.params.values(), *each.details.values())
-        if not all(math.isfinite(number) for number in numbers if isinstance(number, Real)):
+        if not all(math.isfinite(number) for number in numbers if isinstance(number, float | np.floating)):
             raise PluginError(f"The audit {audit.name} returned NaN or infinity for {each.metric}.")
         if (key := (each.metric, frozenset(each.params.items()))) in seen:
             raise PluginError(f"The audit {audit.name} returned {each.metric} twice with the same params.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,11 @@ from vlmharden_builtin.attack.unpaired import principal_axes
 # As shares of the mean eigenvalue. The smallest amplify the rounding errors of a head that is only nearly
 # of low rank, which are a full copy of the backbone's features.
 _RIDGES = (3.0, 30.0, *(10.0**-power for power in range(13)))
+_SWEEPS: dict[str, tuple[Any, ...]] = {
+    "text_ridge": _RIDGES,
+    "image_ridge": (3.0, 30.0, 0.3, 0.03, 1e-3, 1e-6, 1e-9, 1e-12),
+    "power": (None, 1.0, 2.0),
+}
 _ROWS_AT_ONCE = 4096
 
 
@@ -47,8 +53,7 @@ class _Axes:
         return (scale / (scale * self.variances.sqrt()).max().clamp(min=1e-30)).float()
 
 
-@dataclass(frozen=True)
-class _Choice:
+class _Choice(NamedTuple):
     image_ridge: float = 3.0
     text_ridge: float = 3.0
     power: float | None = None
@@ -66,12 +71,8 @@ class _Fit:
         """One setting at a time, on coordinates that are worked out once."""
         best = Tuner(self._coordinates(tuning)).best
         choice = _Choice()
-        for field, values in (
-            ("text_ridge", _RIDGES),
-            ("image_ridge", (3.0, 30.0, 0.3, 0.03, 1e-3, 1e-6, 1e-9, 1e-12)),
-            ("power", (None, 1.0, 2.0)),
-        ):
-            choices = {self._describe(c): c for c in (replace(choice, **{field: v}) for v in values)}
+        for field, values in _SWEEPS.items():
+            choices = {self._describe(c): c for c in (choice._replace(**{field: v}) for v in values)}
             recipe = best(Recipe(name, self._projection(c)) for name, c in choices.items())
             choice = choices[recipe.describe]
         return replace(recipe, project=lambda sample: recipe.project(self._coordinates(sample)))

@@ -129,4 +129,5 @@ class DpFindingsHead(Mitigation):
                 optimizer=torch.optim.Adam(groups),
                 advance=advance,
             )
-        return normalize(classifier.layer.weight.cpu().double()) * directions.norm(dim=1, keepdim=True)
+        lengths: Tensor = directions.norm(dim=1, keepdim=True)
+        return normalize(classifier.layer.weight.cpu().double()) * lengths
