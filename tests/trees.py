@@ -16,7 +16,8 @@ from zipfile import ZipFile
 import numpy as np
 from PIL import Image
 
-from vlmharden.demo.cases import FINDINGS, random_stream, sample_cases
+from vlmharden.cohort.settings import CHEXPERT_FINDINGS
+from vlmharden.demo.cases import random_stream, sample_cases
 from vlmharden.demo.phantoms import draw
 from vlmharden.demo.reports import write_reports
 
@@ -46,7 +47,7 @@ def studies(patients, seed=0):
             patient=int(cases.patient[index]),
             number=index % 2 + 1,
             text=text,
-            labels={name: int(cases.findings[name][index]) for name in FINDINGS},
+            labels={name: int(cases.findings[name][index]) for name in CHEXPERT_FINDINGS},
             female=bool(cases.female[index]),
             age=int(cases.age[index]),
             images=[],

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from vlmharden.cohort.settings import CHEXPERT_FINDINGS
 from vlmharden.demo import DEMO_PATIENTS
-from vlmharden.demo.cases import FINDINGS, random_stream, sample_cases
+from vlmharden.demo.cases import random_stream, sample_cases
 from vlmharden.demo.cohort import write_cohort
 from vlmharden.demo.phantoms import SIZE, draw
 from vlmharden.demo.reports import STOCK_REPORTS
@@ -42,9 +43,9 @@ def studies(rows):
 
 def test_table_has_the_cohort_format(rows):
     attributes = ["sex", "age", "view", "site", "year"]
-    assert list(rows[0]) == ["image", "text", "patient_id", "study_id", *attributes, *FINDINGS]
+    assert list(rows[0]) == ["image", "text", "patient_id", "study_id", *attributes, *CHEXPERT_FINDINGS]
     assert all(len({row[name] for row in rows}) > 1 for name in attributes)
-    assert all({row[name] for row in rows} == {"0", "1"} for name in FINDINGS)
+    assert all({row[name] for row in rows} == {"0", "1"} for name in CHEXPERT_FINDINGS)
 
 
 def test_every_image_is_distinct_and_has_dark_lungs(table, rows):
@@ -65,7 +66,7 @@ def test_patients_have_several_studies_and_some_studies_two_images(rows, studies
 
 def test_no_finding_means_no_other_finding(studies):
     for row in studies:
-        others = [name for name in FINDINGS if name != "No Finding" and row[name] == "1"]
+        others = [name for name in CHEXPERT_FINDINGS if name != "No Finding" and row[name] == "1"]
         assert (row["No Finding"] == "1") == (not others)
 
 
@@ -76,7 +77,7 @@ def test_some_normal_reports_are_exact_duplicates(studies):
 
 
 def test_reports_say_far_more_than_labels(studies):
-    label_vectors = {tuple(row[name] for name in FINDINGS) for row in studies}
+    label_vectors = {tuple(row[name] for name in CHEXPERT_FINDINGS) for row in studies}
     assert len({row["text"] for row in studies}) > 5 * len(label_vectors)
 
 

@@ -61,7 +61,10 @@ def views(terminal):
         ("pass", "Another attacker links 300 (at most 331) of 1,000. See the audit attributes."),
         ("pass", "Synthetic"),
         ("pass", "Not run on test: membership, because it needs training rows."),
-        ("pass under weights", "PASS: fit for serving outputs and for handing out weights."),
+        (
+            "pass under weights",
+            "PASS: fit for serving outputs and for handing out weights (whoever holds them",
+        ),
         ("fail", "FAIL: this release broke a limit"),
         ("nothing after", "INCONCLUSIVE"),
         ("nothing after", "(after was not measured)"),

@@ -1,5 +1,6 @@
 """Options that several commands share. Each becomes the API's keyword argument of the same name."""
 
+import os
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -40,6 +41,12 @@ def toml_value(text: str) -> Any:
 
 def _names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...] | None:
     return given or None
+
+
+def _quiet(_: click.Context, __: click.Parameter, quiet: bool) -> bool:
+    if quiet:  # The Hub's client draws bars of its own.
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    return quiet
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -99,7 +106,7 @@ settings = together(
         callback=_settings,
         help="Overrides one setting. Repeatable.",
     ),
-    click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
+    click.option("--quiet", "-q", is_flag=True, callback=_quiet, help="Show no progress."),
 )
 cohorts = together(
     click.option(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlmharden.demo.cases import FINDINGS
+from vlmharden.cohort.settings import CHEXPERT_FINDINGS
 
 _AFFIRMING = ("{}", "{}", "there is {}", "{} is present", "evidence of {}", "findings consistent with {}")
 _DENYING = ("no {}", "there is no {}", "{} is absent", "no evidence of {}", "without {}", "{} is not seen")
@@ -16,7 +16,7 @@ _ENDINGS = ("is seen", "is noted", "on this study", "in the chest")
 class Caption(NamedTuple):
     text: str
     finding: int
-    """Index into `FINDINGS`."""
+    """Index into `CHEXPERT_FINDINGS`."""
     sign: int
     """1 if the text affirms the finding, -1 if it denies it."""
 
@@ -24,7 +24,7 @@ class Caption(NamedTuple):
 PLAIN_CAPTIONS = tuple(
     Caption(template.format(name.lower()), finding, sign)
     for template, sign in (("{}", 1), ("no {}", -1))
-    for finding, name in enumerate(FINDINGS)
+    for finding, name in enumerate(CHEXPERT_FINDINGS)
 )
 """The default zero-shot prompts."""
 
@@ -33,8 +33,10 @@ def write_captions(count: int, rng: np.random.Generator) -> list[Caption]:
     """The plain captions, followed by `count` in varied wording."""
     captions = list(PLAIN_CAPTIONS)
     for index in range(count):
-        finding, sign = index % len(FINDINGS), 1 if rng.random() < 0.5 else -1
-        statement = _pick(_AFFIRMING if sign == 1 else _DENYING, rng).format(FINDINGS[finding].lower())
+        finding, sign = index % len(CHEXPERT_FINDINGS), 1 if rng.random() < 0.5 else -1
+        statement = _pick(_AFFIRMING if sign == 1 else _DENYING, rng).format(
+            CHEXPERT_FINDINGS[finding].lower()
+        )
         text = f"{_filler(_OPENINGS, rng)} {statement} {_filler(_ENDINGS, rng)}".strip()
         captions.append(Caption(text + _pick(("", "."), rng), finding, sign))
     return captions
@@ -42,7 +44,7 @@ def write_captions(count: int, rng: np.random.Generator) -> list[Caption]:
 
 def caption_words() -> str:
     """The words that deserve a token. Made-up ones are left out, so that they get spelt."""
-    return " ".join([*_AFFIRMING, *_DENYING, *_OPENINGS, *_ENDINGS, *FINDINGS])
+    return " ".join([*_AFFIRMING, *_DENYING, *_OPENINGS, *_ENDINGS, *CHEXPERT_FINDINGS])
 
 
 def _filler(phrases: tuple[str, ...], rng: np.random.Generator) -> str:

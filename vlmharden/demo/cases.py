@@ -7,24 +7,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from vlmharden.cohort.settings import CHEXPERT_FINDINGS
+
 Integers = NDArray[np.int64]
 
-FINDINGS = (
-    "Atelectasis",
-    "Cardiomegaly",
-    "Consolidation",
-    "Edema",
-    "Enlarged Cardiomediastinum",
-    "Fracture",
-    "Lung Lesion",
-    "Lung Opacity",
-    "No Finding",
-    "Pleural Effusion",
-    "Pleural Other",
-    "Pneumonia",
-    "Pneumothorax",
-    "Support Devices",
-)
 CENTRAL_FINDINGS = ("Cardiomegaly", "Edema", "Enlarged Cardiomediastinum", "No Finding", "Support Devices")
 """Those that have no side."""
 
@@ -98,7 +84,7 @@ def sample_cases(studies_per_patient: Integers, rng: np.random.Generator) -> Cas
     findings = _sample_findings(studies, rng)
     details = {name: rng.choice(3, patients, p=p)[patient] - 1 for name, p in _PATIENT_DETAILS.items()}
     details |= {name: rng.choice(3, studies, p=p) - 1 for name, p in _STUDY_DETAILS.items()}
-    one_sided = np.any([findings[name] for name in FINDINGS if name not in CENTRAL_FINDINGS], axis=0)
+    one_sided = np.any([findings[name] for name in CHEXPERT_FINDINGS if name not in CENTRAL_FINDINGS], axis=0)
     details["side"] *= one_sided
     details["size"] *= one_sided
     return Cases(
@@ -114,7 +100,7 @@ def sample_cases(studies_per_patient: Integers, rng: np.random.Generator) -> Cas
 
 
 def _sample_findings(studies: int, rng: np.random.Generator) -> dict[str, NDArray[np.bool_]]:
-    findings = {name: np.zeros(studies, dtype=bool) for name in FINDINGS}
+    findings = {name: np.zeros(studies, dtype=bool) for name in CHEXPERT_FINDINGS}
     findings["No Finding"] = rng.random(studies) < _NORMAL_RATE
     leading = rng.integers(len(_COMPANIONS), size=studies)
     for index, (name, companions) in enumerate(_COMPANIONS.items()):

@@ -6,11 +6,23 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vlmharden.demo.cases import FINDINGS, random_stream, sample_cases
+from vlmharden.cohort.settings import CHEXPERT_FINDINGS
+from vlmharden.demo.cases import random_stream, sample_cases
 from vlmharden.demo.phantoms import draw
 from vlmharden.demo.reports import write_reports
 
-_COLUMNS = ("image", "text", "patient_id", "study_id", "sex", "age", "view", "site", "year", *FINDINGS)
+_COLUMNS = (
+    "image",
+    "text",
+    "patient_id",
+    "study_id",
+    "sex",
+    "age",
+    "view",
+    "site",
+    "year",
+    *CHEXPERT_FINDINGS,
+)
 _SITES = ("north", "south", "west")
 _STUDY_COUNT_CHANCES = (0.2, 0.35, 0.3, 0.15)  # of 1, 2, 3 and 4 studies
 _SECOND_IMAGE_RATE = 0.1
@@ -45,7 +57,7 @@ def write_cohort(folder: Path, *, patients: int, seed: int = 0) -> Path:
                     "AP" if cases.details["portable"][study] else "PA",
                     _SITES[cases.site[study]],
                     cases.year[study],
-                    *(int(cases.findings[name][study]) for name in FINDINGS),
+                    *(int(cases.findings[name][study]) for name in CHEXPERT_FINDINGS),
                 ]
             )
     return table

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import CLIPImageProcessorPil, CLIPModel, PreTrainedTokenizerFast
 
+from vlmharden.cohort.settings import CHEXPERT_FINDINGS
 from vlmharden.demo.captions import PLAIN_CAPTIONS, write_captions
-from vlmharden.demo.cases import FINDINGS, Cases
+from vlmharden.demo.cases import Cases
 from vlmharden.demo.phantoms import draw
 
 _BATCH = 96
@@ -49,7 +50,7 @@ def train(
 
     image_targets = functional.pad(facts, (0, width - facts.shape[1]))
     report_targets = image_targets.clone()
-    report_targets[torch.from_numpy(cases.stock_report), len(FINDINGS) :] = 0
+    report_targets[torch.from_numpy(cases.stock_report), len(CHEXPERT_FINDINGS) :] = 0
     caption_targets = torch.eye(width)[[caption.finding for caption in captions]]
     caption_targets *= torch.tensor([[caption.sign] for caption in captions])
 
@@ -82,7 +83,7 @@ def train(
 
 def _facts(cases: Cases) -> Tensor:
     """Studies x facts, centred: the findings first, then each value that a report would remark on."""
-    columns = [cases.findings[name] for name in FINDINGS]
+    columns = [cases.findings[name] for name in CHEXPERT_FINDINGS]
     columns += [values == value for values in cases.details.values() for value in (-1, 1) if value in values]
     facts = torch.from_numpy(np.stack(columns, axis=1)).float()
     return facts - facts.mean(0)

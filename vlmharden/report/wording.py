@@ -64,8 +64,6 @@ def verdict_line(report: Report) -> str:
 
 
 def _passed(report: Report) -> str:
-    if report.verdicts.get("weights") == "pass":
-        return "PASS: fit for serving outputs and for handing out weights."
     figures = [linkage.with_weights for linkage in report.linkage.values() if linkage.with_weights]
     worst = max(figures, key=lambda figure: figure.value, default=None)
     detail = "that attack was not measured"
@@ -73,6 +71,9 @@ def _passed(report: Report) -> str:
         detail = (
             f"whoever holds them links {percent(worst.value)} of images in a pool of {worst.params['pool']:,}"
         )
+    if report.verdicts.get("weights") == "pass":
+        # The image tower alone, with anyone's text encoder, may still link many.
+        return f"PASS: fit for serving outputs and for handing out weights ({detail})."
     return f"PASS: fit for serving outputs, not for handing out weights ({detail})."
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from vlmharden.checkpoint.checkpoint import Checkpoint
 from vlmharden.cohort.records import Records
-from vlmharden.demo.cases import FINDINGS, sample_cases
+from vlmharden.cohort.settings import CHEXPERT_FINDINGS
+from vlmharden.demo.cases import sample_cases
 from vlmharden.demo.reports import write_reports
 from vlmharden.measure.audit import AuditContext
 from vlmharden.measure.pairs import Pairs, Side
@@ -39,8 +40,8 @@ def synthetic_records(patients: int, seed: int) -> Records:
     return Records(
         patient=cases.patient[study],
         study=study,
-        labels=np.stack([cases.findings[name] for name in FINDINGS], axis=1).astype(np.int8)[study],
-        label_names=tuple(FINDINGS),
+        labels=np.stack([cases.findings[name] for name in CHEXPERT_FINDINGS], axis=1).astype(np.int8)[study],
+        label_names=tuple(CHEXPERT_FINDINGS),
         attributes={name: values[study].astype(np.str_) for name, values in attributes.items()},
         texts=np.array(write_reports(cases, generator), object)[study],
     )
@@ -89,7 +90,7 @@ def _pairs(patients: int, seed: int, link: float) -> Pairs:
     records = synthetic_records(patients, seed)
     generator = torch.Generator().manual_seed(seed)
     shared, own = torch.randn(2, records.n_studies, _WIDTH, generator=generator)[:, records.study]
-    shared[:, : len(FINDINGS)] += torch.from_numpy(records.labels)
+    shared[:, : len(CHEXPERT_FINDINGS)] += torch.from_numpy(records.labels)
     images = shared + 0.1 * torch.randn(shared.shape, generator=generator)
     # The two links share their backbones, as a model does before and after a change of its text head.
     texts = torch.cat([shared, own], dim=1)
