@@ -84,12 +84,11 @@ def load_settings(
 
 def _read(config: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(config.read_text("utf-8-sig"))
+        return tomllib.loads(config.expanduser().read_text("utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read the settings {config}: {error.strerror}. Check the path.") from None
     except ValueError as error:
         raise InputError(f"The settings {config} are not TOML in UTF-8: {error}. Correct the file.") from None
-    return values
 
 
 def _merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:

@@ -58,3 +58,17 @@ def test_a_model_is_audited_on_every_row_when_there_is_no_split(clip_folder, coh
     report = vlmharden.audit(clip_folder, cohort_table, quiet=True)
     assert (list(report.cohorts), report.cohorts["test"].patients) == (["test"], 200)
     assert any("probe-auroc was not measured" in note.text for note in report.notes)
+
+
+def test_paths_may_start_at_the_home_folder(tmp_path, monkeypatch):
+    home, elsewhere = tmp_path / "home", tmp_path / "elsewhere"
+    home.mkdir()
+    elsewhere.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("USERPROFILE", str(home))
+    monkeypatch.chdir(elsewhere)
+    np.savez(home / "pairs.npz", image=np.eye(20), text=np.eye(20))
+    (home / "s.toml").write_text("[gate]\npool = 7\n")
+    vlmharden.audit(embeddings="~/pairs.npz", out="~/out", config="~/s.toml", quiet=True)
+    assert vlmharden.Report.read(home / "out/report.json").settings["gate"]["pool"] == 7
+    assert not any(elsewhere.iterdir())

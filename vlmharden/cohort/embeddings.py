@@ -29,7 +29,7 @@ _NAMES = {cells.column_key(name): name for name in ("image", "text", "labels", "
 
 def load_embeddings(path: Path, settings: CohortSettings) -> tuple[Cohort, Embeddings, Embeddings]:
     """The cohort, its image embeddings and its text embeddings. Messages count rows from 1."""
-    arrays = _read_arrays(path)
+    arrays = _read_arrays(path.expanduser())
     image, text = _embeddings(arrays, "image"), _embeddings(arrays, "text")
     if image.shape != text.shape:
         raise InputError(

@@ -24,7 +24,7 @@ def run_demo(
     **choices: Unpack[Choices],
 ) -> Report:
     """Draw phantoms into `out/cohort`, train a small CLIP on others into `out/source`, and release it."""
-    out = Path(out)
+    out = Path(out).expanduser()
     choices["synthetic"] = True
     session = Session(**choices)
     check_push(session, out / "source", push_to, Access.asked(public, gated))

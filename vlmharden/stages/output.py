@@ -24,6 +24,7 @@ def staged(
 
     `results` names the files, with their record first, and `read` opens that record or raises.
     """
+    out = out.expanduser()
     _check_replaceable(out, results, read)
     created = not out.exists()
     try:

@@ -26,6 +26,7 @@ def check_push(session: Session, model: Path | str, repo_id: str | None, access:
 
 
 def push_passed(session: Session, out: Path, repo_id: str, access: Access) -> None:
+    out = out.expanduser()
     try:
         pushed = push(out, repo_id, public=access.public, gated=access.gated)
     except (HubError, InputError) as error:
