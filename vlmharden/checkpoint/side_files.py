@@ -61,6 +61,8 @@ def _without_paths(name: str, content: bytes) -> bytes:
 
 
 def _clean(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_clean(item) for item in value]
     if not isinstance(value, dict):
         return value
     return {key: _clean(item) for key, item in value.items() if not _is_location(key, item)}
@@ -69,7 +71,9 @@ def _clean(value: Any) -> Any:
 def _is_location(key: str, value: object) -> bool:
     if key in _DROPPED_KEYS:
         return True
+    if isinstance(value, list):  # A tokenizer's special tokens may look like anything.
+        return not key.endswith("_tokens") and any(_is_location(key, item) for item in value)
     if not isinstance(value, str):
         return False
     absolute = len(value) > 1 and (PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute())
-    return absolute or key.endswith(("_file", "_path", "_dir"))
+    return absolute or value.startswith("~/") or key.endswith(("_file", "_path", "_dir"))
