@@ -11,8 +11,9 @@ from vlmharden.compute import choose_device
 from vlmharden.features.team import join_team
 from vlmharden.hub.pull import fetch_model
 from vlmharden.progress import Progress
-from vlmharden.stages.inputs import load_cohorts, naming, open_images, split_cohorts
+from vlmharden.stages.inputs import load_cohorts, open_images, split_cohorts
 from vlmharden.stages.session import Choices, PathLike, Session
+from vlmharden.stages.settling import cache_images
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,9 @@ def embed(
         checkpoint = session.load_checkpoint(fetch_model(str(model), revision).folder)
         inputs = open_images(session, inputs, sample=False).without_skipped(need_training=False)
 
-        new_images = new_texts = 0
-        for part in inputs.parts.values():
-            files = part.files.skipping()
-            with naming(part.name):
-                new_images += session.encoder.cache_images(checkpoint.image, files, f"{part.name} images")
+        new_images = cache_images(session, inputs, checkpoint.image)
         inputs = inputs.without_skipped(need_training=False)
+        new_texts = 0
         for part in inputs.parts.values():
             assert part.records.texts is not None
             texts = list(part.records.texts)

@@ -51,7 +51,7 @@ def read_dicom(data: bytes) -> Dataset:
         if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
             raise InputError("the DICOM file holds no picture, or is truncated; list complete images only")
         if int(dataset.get("NumberOfFrames") or 1) > 1:
-            raise InputError("the file holds several frames; save each as an image of its own")
+            raise InputError(shades.SEVERAL_FRAMES)
         syntax = dataset.file_meta.TransferSyntaxUID
         if syntax not in _DECODERS or (syntax == uid.JPEGExtended12Bit and dataset.BitsStored > 8):
             raise InputError(
@@ -70,7 +70,7 @@ def render_dicom(dataset: Dataset, rule: DicomRule) -> Image.Image:
             stored.shape[:2] != (dataset.Rows, dataset.Columns)
             or stored[0, 0].size != dataset.SamplesPerPixel
         ):
-            raise InputError("the file holds several frames; save each as an image of its own")
+            raise InputError(shades.SEVERAL_FRAMES)
         if dataset.PhotometricInterpretation == "PALETTE COLOR":
             stored = apply_color_lut(stored, dataset)[..., :3]
         if stored.ndim == 3:
@@ -134,7 +134,7 @@ def _windowed(values: shades.Values, dataset: Dataset) -> Image.Image | None:
     window.PhotometricInterpretation, window.BitsStored, window.PixelRepresentation = "MONOCHROME2", 8, 0
     window.WindowCenter, window.WindowWidth = dataset.WindowCenter, dataset.WindowWidth
     window.VOILUTFunction = dataset.get("VOILUTFunction") or "LINEAR"
-    shades.extremes(values)
+    shades.extremes(values)  # Refuses values that are not finite, which a window would hide.
     try:
         with np.errstate(over="ignore"):
             return shades.to_shades(apply_windowing(values, window), 0, 255)

@@ -80,7 +80,7 @@ def _open(data: bytes) -> tuple[Image.Image, bool]:
             raise InputError(shades.TOO_LARGE)
         # A camera's JPEG (MPO) may carry previews after the picture.
         if image.format != "MPO" and getattr(image, "is_animated", False):
-            raise InputError("the file holds several frames; save each as an image of its own")
+            raise InputError(shades.SEVERAL_FRAMES)
         deep_channels = image.format in ("PNG", "TIFF") and any(";16" in str(t.args) for t in image.tile)
         ImageOps.exif_transpose(image, in_place=True)
         image.load()

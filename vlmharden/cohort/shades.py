@@ -11,6 +11,7 @@ from vlmharden.errors import InputError
 
 MAX_PIXELS = 80_000_000
 TOO_LARGE = f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
+SEVERAL_FRAMES = "the file holds several frames; save each as an image of its own"
 
 FLAT_SHARE = 0.99
 """An image with this share of its pixels within four grey levels shows nothing."""

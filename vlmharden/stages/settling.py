@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from vlmharden.checkpoint.towers import ImageTower
 from vlmharden.stages.inputs import Inputs, naming, open_images
 from vlmharden.stages.session import Session
 
@@ -20,8 +21,15 @@ def settle_images(session: Session, inputs: Inputs, model: Path, *, need_trainin
     if sampled:
         inputs = open_images(session, inputs, sample=False).without_skipped(need_training=need_training)
     if skipping:
-        for part in inputs.parts.values():
-            files = part.files.skipping()
-            with naming(part.name):
-                session.encoder.cache_images(tower, files, f"{part.name} images")
+        cache_images(session, inputs, tower)
     return inputs.without_skipped(need_training=need_training)
+
+
+def cache_images(session: Session, inputs: Inputs, tower: ImageTower) -> int:
+    """Has each cohort skip the images that cannot be decoded. Returns how many were added to the cache."""
+    added = 0
+    for part in inputs.parts.values():
+        files = part.files.skipping()
+        with naming(part.name):
+            added += session.encoder.cache_images(tower, files, f"{part.name} images")
+    return added

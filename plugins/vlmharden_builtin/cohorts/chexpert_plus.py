@@ -19,10 +19,12 @@ NOTICE = (
 )
 
 _TABLE = "df_chexpert_plus*.csv*"
-_COPIED = {"findings": "section_findings", "impression": "section_impression", "sex": "sex", "age": "age"}
-_WANTED = Wanted.named(
-    *("path_to_image", "report", "frontal_lateral", "ap_pa"), others=[*_COPIED.values(), "split"]
-)
+_COPIED = {
+    "findings": "section_findings",
+    "impression": "section_impression",
+    **{name: name for name in ("sex", "age", "split")},
+}
+_WANTED = Wanted.named("path_to_image", "report", "frontal_lateral", "ap_pa", others=[*_COPIED.values()])
 _PATIENT_AND_STUDY = re.compile(r"(patient\d+)/(study\d+)/")
 _FOLDERS = ("PNG", "PNG/PNG", "png", "", "DICOM", "DICOM/DICOM", "dicom")
 _SUFFIXES = (".png", ".jpg", ".dcm")
@@ -56,7 +58,7 @@ class CheXpertPlus(CohortFormat):
             "patient_id": [patient for patient, _ in ids],
             "study_id": [study for _, study in ids],
             "view": [side if side.casefold() == "lateral" else view for side, view in sides],
-            **{name: sheet[own] for name, own in {**_COPIED, "split": "split"}.items() if own in sheet},
+            **{name: sheet[own] for name, own in _COPIED.items() if own in sheet},
         }
         folder, suffix = self._images(table.parent, paths)
         images = [folder / (cell.removesuffix(".jpg") + suffix) for cell in paths]

@@ -68,9 +68,7 @@ def loading(what: str) -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
-def load_model(
-    class_name: str, config: Mapping[str, Any], weights: Weights, **options: Any
-) -> tuple[Any, Weights]:
+def load_model(class_name: str, config: Mapping[str, Any], weights: Weights) -> tuple[Any, Weights]:
     """The stock model in float32, and the weights less any it ignores, such as a copy of a head."""
     with loading("model") as transformers:
         model_class = getattr(transformers, class_name)
@@ -81,7 +79,6 @@ def load_model(
             dtype=torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **options,
         )
     # transformers would fill these with random numbers, which link nothing and so look safe.
     if lacking := sorted([*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]):
