@@ -233,6 +233,32 @@ def test_a_failed_limit_is_not_hidden_among_passed_ones():
     assert (first.outcome, first.name) == ("fail", "Linkage on the outputs, worst of 3")
 
 
+def test_every_reason_that_a_limit_was_not_judged_leads_every_view(terminal, monkeypatch):
+    reasons = {
+        "Recall@1, realigned search, pool of 1,000": "the audit realign did not measure it",
+        "Recall@1, refit on the outputs, pool of 1,000": "the attacker knew only 80 pairs",
+        "retrieval mrr": "the limit could never be broken",
+    }
+    checks = [
+        Check(name=name, cohort="test", kind="measured", outcome="inconclusive", reason=reason)
+        for name, reason in reasons.items()
+    ]
+    report = invented.release(verdict="inconclusive", checks=[*invented.CHECKS, *checks])
+    monkeypatch.setenv("COLUMNS", "200")  # So that no cell wraps.
+    for text in (terminal(report), *documents(report)):
+        first = text.partition("Linkage against pool size")[0]
+        assert [reason for reason in reasons.values() if reason not in first] == []
+
+
+def test_an_attacker_fitted_on_held_out_pairs_can_lead_and_is_named(views):
+    params = {"pool": 1000, "input": "outputs", "known": 600, "pairs": "held-out"}
+    report = invented.release([*invented.figures(), *invented.rate("refit", "recall@1", 0.9, 0.4, **params)])
+    for text in views(report):
+        assert "900 (at most 991) were linked to their report before and 400" in text
+        assert "held-out" in text
+    assert all("Learns from the outputs (600 held-out pairs)" in text for text in documents(report))
+
+
 def test_the_page_needs_no_heavy_import():
     heavy = "{'huggingface_hub', 'matplotlib', 'numpy', 'torch'}"
     code = f"import sys, vlmharden.report.page; print(*{heavy} & set(sys.modules))"

@@ -26,11 +26,15 @@ def decides(report: Report, check: Check) -> bool:
 
 
 def summaries(report: Report) -> list[Summary]:
-    """A limit that holds for many attackers appears once, with its worst result."""
+    """A limit that holds for many attackers appears once, with its worst result.
+
+    One that could not be judged appears once for each reason, since each needs its own remedy.
+    """
 
     def kind(check: Check) -> object:
         name = _LINKAGE if check.name.startswith(_LINKAGE) else check.name
-        return check.cohort, check.threat, check.kind, check.limit, name
+        reason = check.reason if check.kind == "measured" else None
+        return check.cohort, check.threat, check.kind, check.limit, name, reason
 
     rows = []
     for checks in grouped(report.checks, kind).values():
@@ -54,7 +58,7 @@ def _worst(checks: Iterable[Check]) -> Check:
 
 def limit(check: Check) -> str:
     if check.limit is None:
-        return "never passes" if check.kind == "control" else "must be measured"
+        return "never passes" if check.kind == "control" else "could not be judged"
     if check.kind == "min_reduction":
         return f"excess over guessing falls by {100 * check.limit:g}% or more"
     if check.kind == "max_gain":
