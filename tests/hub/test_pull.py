@@ -214,3 +214,10 @@ def test_reads_the_card(tmp_path, card, licence, tags):
     (tmp_path / "README.md").write_bytes(card)
     source = fetch_model(str(tmp_path))
     assert (source.license, source.tags) == (licence, tags)
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_token_given_as_the_model_is_not_echoed():
+    with pytest.raises(InputError, match="That is a token") as raised:
+        fetch_model(token := "hf_" + "x" * 34)
+    assert token not in str(raised.value)

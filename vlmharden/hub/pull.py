@@ -58,6 +58,7 @@ def fetch_model(model: str, revision: str | None = None) -> Source:
         raise InputError(
             f"{model} is a file. Give the folder that holds the weights and their configuration."
         )
+    client.refuse_token(model)
     if not client.is_repo_id(model):
         raise InputError(
             f"'{model}' is neither a folder nor a Hub id. "
