@@ -1,5 +1,7 @@
 """Each attacker finds a leak planted for it, and nothing in independent noise."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,9 @@ import tiny
 from vlmharden import AuditContext, NotApplicable, top_links
 from vlmharden.measure.resampling import resample
 from vlmharden.stages.session import Session
+from vlmharden.testing import audit_context
 from vlmharden_builtin.attack.space import Hubs, Space
+from vlmharden_builtin.audits.refit import Refit
 
 TRAIN, TEST, WIDTH = 900, 300, 24
 ROWS = TRAIN + TEST
@@ -243,6 +247,15 @@ def test_cross_fitting_scores_no_pair_that_it_saw():
     figures = measure("refit", noise(1), text)
     assert figures.value(pairs="held-out") < 0.03
     assert figures.above_chance() == []
+
+
+def test_too_few_patients_to_cross_fit_on_is_not_blamed_on_the_training_rows():
+    context = audit_context(link=1.0)
+    few = audit_context(link=0.0).test.take(np.arange(60))
+    notes = []
+    with pytest.raises(NotApplicable, match=r"memorised .* 120 audited studies"):
+        list(Refit(known=[20]).run(replace(context, test=few, note=notes.append)))
+    assert notes == []
 
 
 def test_refit_finds_a_leak_that_no_linear_map_does():

@@ -12,7 +12,7 @@ from vlmharden_builtin.attack import outside
 from vlmharden_builtin.attack.memorised import cross_fitted, folds, training_is_memorised
 from vlmharden_builtin.attack.paired import refit
 from vlmharden_builtin.attack.running import Attack, recalls
-from vlmharden_builtin.attack.search import Recipe, Rows, Sample, divide_training
+from vlmharden_builtin.attack.search import LEAST_STUDIES, Recipe, Rows, Sample, divide_training
 from vlmharden_builtin.attack.unpaired import outputs_identity, realigned
 
 Sampler = Callable[..., Sample]
@@ -52,12 +52,18 @@ class Refit(Audit):
                 del attacks[name]
 
         if training_is_memorised(context):
+            try:
+                halves = folds(context)
+                size = min(self.sizes(half)[-1] for half, _ in halves)
+            except NotApplicable:
+                raise NotApplicable(
+                    "the model has memorised its training pairs, and there are too few other patients to "
+                    f"fit on instead: it needs at least {6 * LEAST_STUDIES} audited studies"
+                ) from None
             context.note(
                 "The model links its training pairs better than these, so they would mislead an attacker. "
                 "Attacks were also fitted on each half of these patients, and scored on the other half."
             )
-            halves = folds(context)
-            size = min(self.sizes(half)[-1] for half, _ in halves)
             for name, attack in attacks.items():
                 pools = cross_fitted(halves, partial(attack, size=size))
                 yield from recalls(pools, context, {"input": name, "known": size, "pairs": "held-out"}, {})
