@@ -1,4 +1,4 @@
-"""Which figures stand for which attacker. This is the one place where the core names an audit."""
+"""Which figures stand for which attacker."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
