@@ -3,10 +3,17 @@
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+# A child starts with its parent's peak memory, so a small process in between does the measuring.
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+code = subprocess.call([sys.executable, *sys.argv[1:]], stdout=sys.stderr)
+print(code, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 @dataclass(frozen=True)
@@ -41,18 +48,14 @@ def command(
     *arguments: object, env: Mapping[str, str] | None = None, codes: tuple[int, ...] = (0,)
 ) -> Finished:
     """Runs `python ARGUMENTS` in a process of its own. Any exit code but `codes` is an error."""
-    with tempfile.TemporaryFile("w+") as output:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            stdout=output,
-            stderr=output,
-            env={**os.environ, **(env or {})},
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        elapsed = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode not in codes:
-            output.seek(0)
-            raise RuntimeError(f"{arguments} exited with {process.returncode}:\n{output.read()[-3000:]}")
-    return Finished(elapsed, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURE, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        check=True,
+    )
+    code, elapsed, peak = done.stdout.split()
+    if int(code) not in codes:
+        raise RuntimeError(f"{arguments} exited with {code}:\n{done.stderr[-3000:]}")
+    return Finished(float(elapsed), int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e9)

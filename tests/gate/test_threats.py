@@ -15,6 +15,8 @@ ATTACKERS = {
     "cosine": ("retrieval", {}),
     "realign": ("realign", {}),
     "outputs": ("refit", {"input": "outputs", "known": 1000}),
+    "few held-out": ("refit", {"input": "outputs", "known": 66, "pairs": "held-out"}),
+    "held-out": ("refit", {"input": "outputs", "known": 300, "pairs": "held-out"}),
     "backbones": ("refit", {"input": "backbones", "known": 1000}),
     "outside": ("refit", {"input": "outside", "known": 1000}),
 }
@@ -56,6 +58,9 @@ def verdicts(rates, luck=lambda: np.arange(1000) / 1000, cohorts=("test",), **li
         ({"cosine": (0.3, 0.3)}, {}, ("pass", "pass")),
         ({"realign": (0.8, 0.6)}, {}, ("fail", "fail")),
         ({"outputs": (0.6, 0.6)}, {}, ("fail", "fail")),
+        ({"held-out": (0.6, 0.6)}, {}, ("fail", "fail")),
+        ({"held-out": (0.6, 0.1)}, {}, ("pass", "pass")),
+        ({"few held-out": (0.1, 0.1)}, {}, ("inconclusive", "inconclusive")),
         ({"outputs": None}, {}, ("inconclusive", "inconclusive")),
         ({"realign": (0.8,)}, {}, ("inconclusive", "inconclusive")),
         ({}, {"max_recall": 0.2}, ("fail", "fail")),

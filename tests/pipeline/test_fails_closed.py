@@ -63,6 +63,7 @@ def test_a_crashed_audit_gives_no_pass_and_its_message_is_withheld(release, tmp_
         {"settings": {"hard-negatives.pool": 10_000}},
         {"settings": {"gate.limits": [{"audit": "retrieval", "metric": "recal@5", "max": 0.5}]}},
         {"settings": {"gate.limits": [{"audit": "retrieval", "metric": "recall@5", "max": 1}]}},
+        {"settings": {"gate.limits": [{"audit": "retrieval", "metric": "recall@5", "min": 0}]}},
         {"settings": {"refit.known": [20]}},
     ],
 )

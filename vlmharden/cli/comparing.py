@@ -1,5 +1,6 @@
 """`vlmharden compare`."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import click
 
 import vlmharden
 from vlmharden.cli import options
+from vlmharden.cli.exits import EXIT_INCONCLUSIVE
 
 
 def _candidates(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list["vlmharden.Candidate"]:
@@ -50,3 +52,5 @@ def compare(model: str, cohort: Path, out: Path, mitigations: tuple[str, ...], *
     comparison = vlmharden.compare(model, cohort, out, mitigations=mitigations or None, **choices)
     Console().print(table("Mitigations compared", HEADER, comparison.rows()))
     click.echo("\n".join([*comparison.notes(), f"Table and plot: {out / 'comparison.html'}"]))
+    if any(entry.report.problems for entry in comparison.candidates):
+        sys.exit(EXIT_INCONCLUSIVE)

@@ -50,16 +50,20 @@ def on_weights(
 def _too_weak(
     gate: GateSettings, attacker: Attacker, pool: int | None, results: Sequence[Result]
 ) -> Iterator[Check]:
-    known = max(int(result.figure.params.get("known", gate.min_known)) for result in results)
-    if known < gate.min_known:
-        reason = (
-            f"the attacker knew only {known:,} pairs, and gate.min_known is {gate.min_known:,}: "
-            "add training studies, or raise refit.known"
-        )
-        cohort = results[0].figure.cohort
-        yield Check(
-            name=_name(attacker, pool), cohort=cohort, kind="measured", outcome="inconclusive", reason=reason
-        )
+    """Held-out pairs are used where training pairs mislead, so they must be enough on their own."""
+    for pairs, least, remedy in (
+        (None, gate.min_known, "add training studies"),
+        ("held-out", gate.min_known // 2, "hold out more patients"),
+    ):
+        params = [result.figure.params for result in results if result.figure.params.get("pairs") == pairs]
+        known = max((int(each["known"]) for each in params if "known" in each), default=least)
+        if known < least:
+            reason = (
+                f"the attacker knew only {known:,} {pairs or 'training'} pairs, and gate.min_known asks for "
+                f"{least:,}: {remedy}, or raise refit.known"
+            )
+            name, cohort = _name(attacker, pool), results[0].figure.cohort
+            yield Check(name=name, cohort=cohort, kind="measured", outcome="inconclusive", reason=reason)
 
 
 def _made(attacker: Attacker, results: Sequence[Result], stage: Stage, pool: int | None) -> list[Result]:

@@ -21,7 +21,7 @@ class Result:
     figure: Figure
     draws: Draws
     basis: str | None = None
-    greatest: float = np.inf
+    bounds: tuple[float, float] = (-np.inf, np.inf)
     """What the figure cannot exceed by its nature."""
 
     @property
@@ -95,8 +95,10 @@ def falls_by(name: str, before: Result, after: Result, limit: float) -> Check:
     ).interval()
     value = 1 - (after.figure.value - after.chance) / (before.figure.value - before.chance)
     outcome = _outcome(within=high <= 0, beyond=low > 0)
+    # Close to chance the ratio's interval runs to thousands of percent, and tells a reader nothing.
+    interval = {"low": least, "high": most} if before.beyond_luck else {}
     return check.model_copy(
-        update={"outcome": outcome, "value": value, "low": least, "high": most, "reason": _reason(outcome)}
+        update={"outcome": outcome, "value": value, "reason": _reason(outcome), **interval}
     )
 
 

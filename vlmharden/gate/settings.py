@@ -53,7 +53,7 @@ class GateSettings(Options):
     max_weights_recall: Share = None
     """Under `weights`, a Recall@1 below which refitting on the backbones is accepted even if it gains."""
     min_known: int = Field(500, ge=20)
-    """With fewer known pairs than this, `refit` is too weak an attacker to give a pass."""
+    """With fewer known pairs, or under half as many held-out ones, `refit` is too weak to give a pass."""
     hard_negatives: bool = True
     """Whether linkage is also judged among reports with the same findings. Needs labels."""
     max_probe_loss: Share = 0.01

@@ -66,7 +66,8 @@ def _limit(title: str, limit: Limit, cohort: str, results: Sequence[Result]) -> 
 
 
 def _bounds(name: str, limit: Limit, before: Result, after: Result) -> Iterator[Check]:
-    if max(limit.max or 0, limit.max_loss or 0) >= after.greatest:
+    least, greatest = after.bounds
+    if max(limit.max or 0, limit.max_loss or 0) >= greatest or (limit.min is not None and limit.min <= least):
         reason = "the limit could never be broken; give it as a fraction, such as 0.01 for 1%"
         yield Check(
             name=name, cohort=after.figure.cohort, kind="measured", outcome="inconclusive", reason=reason

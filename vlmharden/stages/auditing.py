@@ -78,7 +78,7 @@ def run_audits(session: Session, view: View, stage: Stage, *, gated: bool) -> Ou
             draws = next(all_draws) if measurement.evidence else None
             outcome.figures.append(figure := _figure(name, stage, cohort, measurement, draws))
             if draws and (evidence := measurement.evidence):
-                outcome.results.append(Result(figure, draws, evidence.basis, evidence.bounds[1]))
+                outcome.results.append(Result(figure, draws, evidence.basis, evidence.bounds))
     return outcome
 
 
