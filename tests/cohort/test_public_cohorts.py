@@ -51,6 +51,13 @@ def test_mimic_as_wget_leaves_it_and_gunzipped(read, tmp_path):
         assert_pairs(cohort, trees.studies(10), tolerance=5)
 
 
+def test_a_dicom_without_its_preamble_keeps_its_view(read, tmp_path):
+    root = trees.write_mimic(tmp_path / "a/b/dicom", dicom=True, tables=False)
+    for image in root.rglob("*.dcm"):
+        image.write_bytes(image.read_bytes()[132:])
+    assert read(root).notes["excluded: view LATERAL"] == 5
+
+
 def test_field_report_5_the_two_mimic_downloads_have_separate_roots(read, tmp_path):
     jpg = trees.write_mimic(tmp_path / "a/b/jpg", reports=False)
     dicom = trees.write_mimic(tmp_path / "c/d/dicom", dicom=True, tables=False)

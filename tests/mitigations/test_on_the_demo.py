@@ -3,11 +3,12 @@
 import pytest
 
 import vlmharden
-from vlmharden import Candidate
+from vlmharden import Candidate, Mechanism
+from vlmharden.privacy.accounting import epsilon_of
 
 CANDIDATES = {
     "tower": Candidate(["dp-findings-head", "findings-tower"]),
-    "scrambled": Candidate(["dp-head"], {"dp-head.drift": 25}),
+    "scrambled": Candidate(["dp-head"], {"dp-head.drift": 25, "dp-head.steps": 1}),
     "rotation": Candidate(["random-rotation"]),
     "entropy": Candidate(["entropy-head"]),
 }
@@ -71,7 +72,12 @@ def test_every_dp_run_is_composed(compared):
     first, second, public = (compared[0][name].privacy for name in ("tower", "scrambled", "rotation"))
     assert (first.composed.runs, first.composed.epsilon) == (1, first.epsilon)
     assert second.composed.runs == public.composed.runs == 2
-    assert second.epsilon * 1.3 < second.composed.epsilon < second.epsilon * 2
+    both = [
+        Mechanism(**each.model_dump(exclude={"mitigation"}), delta=6e-6)
+        for each in first.mechanisms + second.mechanisms
+    ]
+    assert second.composed.epsilon == pytest.approx(epsilon_of(both, 6e-6))
+    assert second.composed.epsilon > second.epsilon + 0.05
 
 
 def test_a_comparison_leaves_a_table_and_a_plot_and_no_weights(compared):

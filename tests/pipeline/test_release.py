@@ -128,7 +128,7 @@ def test_the_after_figures_are_those_of_the_shipped_folder(
 @pytest.mark.parametrize(
     ("settings", "code", "word"),
     [
-        ({}, 4, "INCONCLUSIVE"),
+        ({"dp-head.drift": 1e-9}, 4, "INCONCLUSIVE"),
         ({**tiny.LENIENT, "dp-head.epsilon": 2}, 3, "FAIL"),
         ({**tiny.LENIENT, "dp-head.delta": 1e-3}, 3, "FAIL"),
     ],

@@ -3,7 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 from zipfile import BadZipFile, ZipFile
@@ -166,8 +166,8 @@ def _report_files(source: Path) -> Iterator[Callable[[str], bytes]]:
 def _view_in_header(image: Path) -> str:
     import pydicom
 
-    try:
-        with (gzip.open if image.suffix == ".gz" else open)(image, "rb") as file:
-            return str(pydicom.dcmread(file, stop_before_pixels=True).get("ViewPosition") or "")
-    except Exception:
-        return FRONTAL[0]  # Keeps the row, so that it is reported as unreadable and not as of another view.
+    with suppress(Exception), (gzip.open if image.suffix == ".gz" else open)(image, "rb") as file:
+        header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
+        if "Rows" in header:
+            return str(header.get("ViewPosition") or "")
+    return FRONTAL[0]  # Keeps the row, so that it is reported as unreadable and not as of another view.
