@@ -182,3 +182,21 @@ def test_a_world_size_without_torchrun_is_explained(clip_folder, small, monkeypa
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(InputError, match="Start the job with torchrun"):
         vlmharden.embed(clip_folder, small)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc.")
+def test_a_teams_threads_stop_before_the_interpreter_does(tmp_path):
+    """One that is still running at exit can abort a job that has succeeded."""
+    (tmp_path / "job.py").write_text(
+        "from pathlib import Path\n"
+        "from vlmharden.features.team import join_team\n"
+        "def workers():\n"
+        "    return sum('runloop' in p.read_text() for p in Path('/proc/self/task').glob('*/comm'))\n"
+        "with join_team() as team:\n"
+        "    import torch.distributed.nn.functional  # Keeps the default group, as loading a model does.\n"
+        "    team.gather(1)\n"
+        "    during = workers()\n"
+        "assert workers() < during\n"
+    )
+    done = torchrun(tmp_path / "job.py")
+    assert done.returncode == 0, done.stderr

@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 _PATIENCE = timedelta(days=30)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Team:
     """By default, this process alone. Every member must make the same calls in the same order."""
 
@@ -68,21 +68,24 @@ ALONE = Team()
 @contextmanager
 def join_team() -> Iterator[Team]:
     """The processes that `torchrun` started, or the caller's own process group, or else this one alone."""
-    if dist.is_available() and dist.is_initialized():
-        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    elif int(os.environ.get("WORLD_SIZE") or 1) > 1:
+    with ExitStack() as stack:
+        if not (dist.is_available() and dist.is_initialized()):
+            if int(os.environ.get("WORLD_SIZE") or 1) <= 1:
+                yield ALONE
+                return
+            try:
+                dist.init_process_group("gloo", timeout=_PATIENCE)
+            except (ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"WORLD_SIZE is set, but the other processes cannot be reached ({error}). "
+                    "Start the job with torchrun, or unset WORLD_SIZE."
+                ) from error
+            stack.callback(dist.destroy_process_group)
+        # A group's threads stop only with its last reference, and abort the process if they are still tidying
+        # up at exit. Modules of torch keep references to the default group, so the team has one of its own.
+        team = Team(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
         try:
-            dist.init_process_group("gloo", timeout=_PATIENCE)
-        except (ValueError, RuntimeError) as error:
-            raise InputError(
-                f"WORLD_SIZE is set, but the other processes cannot be reached ({error}). "
-                "Start the job with torchrun, or unset WORLD_SIZE."
-            ) from error
-        group = None
-    else:
-        yield ALONE
-        return
-    try:
-        yield Team(dist.get_rank(), dist.get_world_size(), group)
-    finally:
-        dist.destroy_process_group(group)
+            yield team
+        finally:
+            dist.destroy_process_group(team.group)
+            team.group = None
