@@ -21,8 +21,9 @@ from benchmarks.pairs import synthetic_pairs
 from vlmharden import Head, Mechanism, Pairs, Records, Side
 from vlmharden.privacy.clipping import PatientRows, clipped_sum
 from vlmharden.privacy.training import noisy_gradients
-from vlmharden_builtin.mitigations.dp_findings_head import FindingsClassifier
+from vlmharden_builtin.mitigations.centres import Ball
 from vlmharden_builtin.mitigations.dp_head import ContrastiveHeads
+from vlmharden_builtin.mitigations.tuning import FindingsClassifier
 
 CLIP_NORM, RATE, STEPS = 1.0, 0.05, 20
 
@@ -78,11 +79,11 @@ def _contrastive(
 
 
 def _findings(
-    images: Tensor, labels: Tensor, scale: float, layers: nn.ModuleList, rows: np.ndarray
+    images: Tensor, labels: Tensor, start: Tensor, layers: nn.ModuleList, rows: np.ndarray
 ) -> Tensor:
-    return binary_cross_entropy_with_logits(
-        scale * layers[0](_take(images, rows)), _take(labels, rows), reduction="none"
-    ).sum(-1)
+    inputs, scale = _take(images, rows), 2 * images.shape[1] ** 0.5
+    logits = scale * (inputs @ start.T + layers[0](inputs) + layers[1](torch.ones(*rows.shape, 1)))
+    return binary_cross_entropy_with_logits(logits, _take(labels, rows), reduction="none").sum(-1) / scale
 
 
 def run(quick: bool) -> Iterator[Row]:
@@ -104,14 +105,12 @@ def run(quick: bool) -> Iterator[Row]:
         "dp-head", contrastive.layers, contrastive.losses, partial(_contrastive, context, negatives), patient
     )
 
-    findings = FindingsClassifier(context, torch.randn(14, 512), names)
-    inputs = normalize(context.train.image.embeddings), torch.from_numpy(arrays["labels"]).float()
+    images, labels = normalize(features[0]), torch.from_numpy(arrays["labels"]).float()
+    start = normalize(torch.randn(14, 768))
+    findings = FindingsClassifier(images, Ball(torch.zeros(768), 1), start, labels, 1)
+    layers = [findings.layer, findings.thresholds]
     yield _row(
-        "dp-findings-head",
-        [findings.layer],
-        findings.losses,
-        partial(_findings, *inputs, findings.scale),
-        patient,
+        "dp-findings-head", layers, findings.losses, partial(_findings, images, labels, start), patient
     )
 
 

@@ -5,6 +5,7 @@ first imports it, and fixtures of every scope and all subprocesses must inherit 
 """
 
 import os
+import shutil
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -43,6 +44,24 @@ os.environ.update(
 def pytest_unconfigure():
     _HUB.close()
     _HOME.cleanup()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def public_encoders():
+    """Small random models under the default public encoders' ids, on the Hub and in its cache."""
+    from vlmharden.demo.encoders import write_encoders
+    from vlmharden.settings import PublicSettings
+
+    defaults = PublicSettings()
+    ids = [*defaults.image_encoders, *defaults.text_encoders]
+    _HUB.standing = dict(zip(ids, write_encoders(Path(_HOME.name, "public"), steps=0), strict=True))
+    for repo_id, folder in _HUB.standing.items():
+        (folder / "README.md").write_text("A synthetic stand-in.\n")
+        cached = Path(os.environ["HF_HOME"], "hub", f"models--{repo_id.replace('/', '--')}")
+        shutil.copytree(folder, cached / "snapshots" / ("0" * 40))
+        (cached / "refs").mkdir()
+        (cached / "refs/main").write_text("0" * 40)
+    return _HUB.standing
 
 
 @pytest.fixture(scope="session")

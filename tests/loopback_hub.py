@@ -96,6 +96,8 @@ class LoopbackHub:
         self._server = _Server(("127.0.0.1", port), _Handler)
         self._server.hub = self
         self._lock = threading.RLock()
+        self.standing = {}
+        """Folders by id: repositories that even an empty Hub has."""
         self.url = f"http://127.0.0.1:{self._server.server_port}"
 
     @contextmanager
@@ -122,6 +124,8 @@ class LoopbackHub:
         self.access_token = {"role": "write"}
         self.orgs = []
         self.headers = {}
+        for repo_id, folder in self.standing.items():
+            self.seed(repo_id, folder)
         self._stopped = threading.Event()
         threading.Thread(target=self._server.serve_forever, args=(0.005,), daemon=True).start()
         try:

@@ -156,7 +156,9 @@ def test_the_page_can_be_followed(page, cli, demo, cohort_table, hub, tmp_path, 
     shutil.copytree(cohort_table.parent, tmp_path, dirs_exist_ok=True)
     shutil.copytree(cohort_table.parent, "given/cohort")
     Path("given/cohort/SYNTHETIC.txt").touch()  # A demo that finds these draws and trains nothing.
-    shutil.copytree(release / "source", "given/source")
+    for name in ("source", "public"):
+        shutil.copytree(release / name, Path("given", name))
+    shutil.copy(release / "settings.toml", "given")
     shutil.copytree(release, "DIR", ignore=shutil.ignore_patterns("cohort", "source"))
     shutil.copytree(EXAMPLE, "plugins/example")
     image, noise = np.random.default_rng(0).normal(size=(2, 200, 16))

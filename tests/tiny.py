@@ -11,6 +11,11 @@ from safetensors.torch import load_file
 
 import vlmharden
 from vlmharden.measure.pairs import Side
+from vlmharden.privacy.ledger import Ledger
+from vlmharden.stages.hardening import check_mitigations, harden
+from vlmharden.stages.inputs import read_inputs
+from vlmharden.stages.session import Session
+from vlmharden.stages.views import Features
 
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION = {**TOWER, "image_size": 32, "patch_size": 16}
@@ -18,6 +23,7 @@ VISION = {**TOWER, "image_size": 32, "patch_size": 16}
 # Limits under which a model that links at chance passes.
 LENIENT = {
     "gate.max_recall": 0.6,
+    "gate.attributes": False,
     "gate.min_reduction": False,
     "gate.min_known": 100,
     "gate.max_probe_loss": False,
@@ -117,3 +123,15 @@ def plugin(*classes):
         if own := [each for each in classes if issubclass(each, kind)]:
             hooks[name] = vlmharden.hookimpl(lambda self, register, own=own: list(map(register, own)))
     return type("Hooks", (), hooks)()
+
+
+def hardened(model, table, folder, mitigations, settings):
+    """The original, the reloaded result of the mitigations, and the privacy spent, with no audit."""
+    session = Session(mitigations=mitigations, settings=settings, quiet=True)
+    inputs, original = read_inputs(session, table, need_training=True), session.load_checkpoint(model)
+    train = inputs.parts["train"]
+    account = Ledger(None).account(train.cohort.patient_hashes, train.files.keys)
+    result = harden(session, original, Features(session, inputs), check_mitigations(session, inputs), account)
+    shutil.rmtree(folder, ignore_errors=True)
+    result.checkpoint.export(folder)
+    return original, session.load_checkpoint(folder), result.privacy

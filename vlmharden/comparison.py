@@ -44,7 +44,7 @@ def compare(
 
     Each of `mitigations` is a further candidate. With none at all, every installed mitigation is tried.
     """
-    session = Session(**choices)
+    session = Session(True, **choices)
     candidates = [*candidates, *(Candidate([name]) for name in choices.get("mitigations") or ())]
     candidates = candidates or [Candidate([name]) for name in session.registry.names(Mitigation)]
     inputs = read_inputs(session, Path(cohort), need_training=True)
@@ -58,7 +58,7 @@ def compare(
 
     with staged(Path(out), FILES, Comparison.read) as folder:
         source = fetch_model(str(model), revision)
-        inputs = settle_images(session, inputs, source.folder, need_training=True)
+        inputs = settle_images(session, inputs, source, need_training=True)
         trials = Trials(session, inputs, source)
         entries = []
         for candidate in candidates:

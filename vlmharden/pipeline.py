@@ -36,7 +36,7 @@ def release(
 
     Only a release that passes is sent to `push_to`; `public` and `gated` are as for `push`.
     """
-    session, access = Session(**choices), Access.asked(public, gated)
+    session, access = Session(True, **choices), Access.asked(public, gated)
     check_push(session, model, push_to, access)
     inputs = read_inputs(session, Path(cohort), need_training=True)
     check_mitigations(session, inputs)
@@ -45,7 +45,7 @@ def release(
 
     with staged(Path(out)) as folder:
         source = fetch_model(str(model), revision)
-        inputs = settle_images(session, inputs, source.folder, need_training=True)
+        inputs = settle_images(session, inputs, source, need_training=True)
         outline = check_mitigations(session, inputs)  # Skipped images may have taken patients with them.
         trials = Trials(session, inputs, source)
         report = write_report(trials.run(session, outline, folder / MODEL), folder)
@@ -79,9 +79,9 @@ def audit(
 def _audit_model(session: Session, model: str, revision: str | None, cohort: Path) -> Report:
     inputs = read_inputs(session, cohort, need_training=False)
     source = fetch_model(model, revision)
-    inputs = settle_images(session, inputs, source.folder, need_training=False)
+    inputs = settle_images(session, inputs, source, need_training=False)
     checkpoint = session.original(source.folder)
-    features = Features(session, inputs)
+    features = Features(session, inputs, session.public_encoders(source))
     features.embed(checkpoint, inputs.audited)
     outcome = run_audits(session, features.view(checkpoint), "before", gated=False)
     return with_model(audit_report(session, inputs, outcome), inputs, source, checkpoint, features)

@@ -1,12 +1,13 @@
 """Every setting: one TOML file, overrides on top, and a section for each plugin."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from vlmharden.cohort.settings import CohortSettings
 from vlmharden.errors import InputError, suggestion
@@ -19,7 +20,7 @@ class RunSettings(Options):
     """What runs, and where."""
 
     audits: tuple[str, ...] | None = Field(None, min_length=1)
-    """By default, every installed audit that does not opt out."""
+    """By default, every installed audit that does not opt out. A release runs every attacker in any case."""
     mitigations: tuple[str, ...] = Field(("dp-findings-head",), min_length=1)
     """Applied in this order."""
     external: dict[str, Path] = Field(default_factory=dict)
@@ -36,10 +37,37 @@ class RunSettings(Options):
     """The record of every DP run. By default `VLMHARDEN_LEDGER`, or else in the user's data folder."""
 
 
+class PublicSettings(Options):
+    """The public encoders that every attacker has, beside small pixels and TF-IDF.
+
+    A folder that a settings file names is looked for beside that file first.
+    """
+
+    image_encoders: tuple[str, ...] = ("facebook/dinov2-small",)
+    """Hub ids or folders of transformers vision models or dual encoders."""
+    text_encoders: tuple[str, ...] = ("sentence-transformers/all-MiniLM-L6-v2",)
+    """Hub ids or folders of transformers text models or dual encoders."""
+
+    @field_validator("image_encoders", "text_encoders", mode="before")
+    @classmethod
+    def _locate(cls, names: Any, info: ValidationInfo) -> Any:
+        """Folders become absolute, which also keeps their names out of the report."""
+        bases = [*(info.context or ()), Path()]
+
+        def located(name: Any) -> Any:
+            folders = (
+                base / Path(name).expanduser() for base in bases if name and isinstance(name, str | Path)
+            )
+            return next((str(each.absolute()) for each in folders if os.path.isdir(each)), name)  # noqa: PTH112
+
+        return list(map(located, names)) if isinstance(names, list | tuple) else names
+
+
 CORE_SECTIONS: dict[str, type[Options]] = {
     "run": RunSettings,
     "cohort": CohortSettings,
     "prompts": Prompts,
+    "public": PublicSettings,
     "gate": GateSettings,
 }
 
@@ -49,6 +77,7 @@ class Settings:
     run: RunSettings
     cohort: CohortSettings
     prompts: Prompts
+    public: PublicSettings
     gate: GateSettings
     plugins: Mapping[str, Options]
 
@@ -76,8 +105,9 @@ def load_settings(
             raise InputError(
                 f"{name} is a section of the settings. Name one of its keys, as in {name}.KEY=VALUE."
             )
+    beside = [] if config is None else [config.expanduser().parent]
     sections: dict[str, Any] = {
-        name: _validate(name, model, values.get(name, {})) for name, model in models.items()
+        name: _validate(name, model, values.get(name, {}), beside) for name, model in models.items()
     }
     return Settings(**{name: sections.pop(name) for name in CORE_SECTIONS}, plugins=sections)
 
@@ -99,9 +129,9 @@ def _merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any
     return merged
 
 
-def _validate(section: str, model: type[Options], values: Mapping[str, Any]) -> Options:
+def _validate(section: str, model: type[Options], values: Mapping[str, Any], folders: list[Path]) -> Options:
     try:
-        return model.model_validate(values)
+        return model.model_validate(values, context=folders)
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join([section, *map(str, fault["loc"])])

@@ -5,15 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import transformers as tf
 
 import tiny
-from vlmharden import AuditContext, NotApplicable, top_links
+import vlmharden
+from vlmharden import AuditContext, NotApplicable, Side, top_links
 from vlmharden.measure.resampling import resample
 from vlmharden.stages.session import Session
 from vlmharden.testing import audit_context
-from vlmharden_builtin.attack.space import Hubs, Space
-from vlmharden_builtin.audits.refit import Refit
+from vlmharden_builtin.attackers.refit import Refit
 
 TRAIN, TEST, WIDTH = 900, 300, 24
 ROWS = TRAIN + TEST
@@ -27,15 +26,14 @@ def turn(seed):
     return torch.linalg.qr(noise(seed)[:WIDTH])[0]
 
 
-def measure(name, image, text, *, text_head=lambda x: x, settings=None, train=True, **columns):
-    """The audit run on the last rows, with the first for training."""
-    rng = np.random.default_rng(0)
-    columns.setdefault("texts", np.array([f"w{a} w{b}" for a, b in rng.integers(50, size=(ROWS, 2))], object))
+def measure(name, image, text, *, text_head=None, pixels=None, settings=None, train=True, **columns):
+    """The audit on the last rows, with the first for training. Only a `text_head` gives it weights."""
     records = tiny.records(range(ROWS), **columns)
 
     def part(rows):
-        pairs = tiny.pairs(records.take(rows), image[rows], text[rows], head=lambda x: x)
-        return type(pairs)(pairs.records, pairs.image, type(pairs.text)(pairs.text.load, text_head))
+        public = {} if pixels is None else {"pixels": lambda some: pixels[rows][some]}
+        image_side = Side(lambda: image[rows], text_head and torch.clone, public=public)
+        return vlmharden.Pairs(records.take(rows), image_side, Side(lambda: text[rows], text_head))
 
     session, notes = Session(audits=[name], settings=settings, quiet=True), []
     context = AuditContext(
@@ -46,8 +44,13 @@ def measure(name, image, text, *, text_head=lambda x: x, settings=None, train=Tr
         settings=session.settings,
         gated=True,
         note=notes.append,
+        attackers=session.attackers,
     )
     return Figures(list(session.audits[0].run(context)), notes)
+
+
+def worded(facts):
+    return np.array([" ".join(f"w{i}" for i in np.flatnonzero(row)) for row in facts], object)
 
 
 class Figures:
@@ -72,7 +75,18 @@ def columns(seed):
 
 
 @pytest.mark.parametrize(
-    "audit", ["realign", "refit", "confident-links", "subgroups", "membership", "baseline"]
+    "audit",
+    [
+        "realign",
+        "refit",
+        "neural",
+        "self-train",
+        "known-pairs",
+        "confident-links",
+        "subgroups",
+        "membership",
+        "baseline",
+    ],
 )
 def test_nothing_is_found_in_independent_noise(audit):
     assert measure(audit, noise(1), noise(2), **columns(3)).above_chance() == []
@@ -96,30 +110,6 @@ def test_realign_whitens_away_loud_directions():
     assert measure("realign", noise(1) + loud * noise(2), noise(1) + loud * noise(3)).value() > 0.5
 
 
-@pytest.mark.parametrize("hubs", [Hubs("csls"), Hubs("inverted softmax", 4), Hubs("sinkhorn", 4)], ids=str)
-def test_each_correction_demotes_hubs(hubs):
-    queries = torch.cat([noise(1)[:TEST], torch.ones(TEST, 1)], 1)
-    reports = torch.cat([noise(1)[:TEST], 12 * noise(2)[:TEST, :1]], 1)
-    space = Space(queries, reports, torch.arange(TEST))
-    corrected = space.with_bias(hubs.bias(space))
-    before, after = (
-        top_links(s.queries, s.reports, np.arange(TEST)).correct.mean() for s in (space, corrected)
-    )
-    assert after > before + 0.15
-
-
-def test_sinkhorn_in_blocks_is_the_textbook_iteration(monkeypatch):
-    monkeypatch.setattr("vlmharden_builtin.attack.space._SCORES_AT_ONCE", 1)
-    column = torch.cat([torch.arange(100), torch.zeros(20).long()])
-    space = Space(noise(1)[:200], noise(2)[:100], column)
-    kernel = (space.queries @ space.by_study().T / space.spread()).double().exp()
-    weights = torch.ones(120).double()
-    for _ in range(200):
-        weights = 1 / (kernel.T @ (1 / (kernel @ weights)))
-    found = Hubs("sinkhorn", 1).bias(space)[column] / space.spread()
-    assert (found - weights.log()).std() < 1e-3
-
-
 def test_refit_undoes_a_rotation():
     image, text = noise(1), (noise(1) + 0.3 * noise(2)) @ turn(3)
     assert measure("realign", image, text).value() < 0.05
@@ -138,30 +128,70 @@ def test_refit_catches_a_head_that_is_of_low_rank_only_before_rounding(dtype, le
         "refit", noise(1), noise(1) + 0.2 * noise(2), text_head=lambda x: (x.double() @ weight).float()
     )
     assert (figures.value(input="outputs") > 0.6) == leaks
-    assert figures.value(input="backbones") > 0.95
+    assert figures.value(input="weights") > 0.95
 
 
-def test_an_outside_encoder_links_without_the_text_tower():
-    words = np.random.default_rng(0).random((ROWS, WIDTH)) < 0.3
-    texts = np.array([" ".join(f"w{i}" for i in np.flatnonzero(row)) for row in words], object)
-    figures = measure("refit", torch.tensor(words) + 0.1 * noise(1), noise(2), texts=texts)
-    assert figures.value(input="outside") > 0.9
-    assert figures.value(input="backbones") < 0.03
+def test_pixels_and_words_link_with_no_release_and_a_useless_model_takes_nothing_away():
+    facts = np.random.default_rng(0).random((ROWS, WIDTH)) < 0.3
+    pixels = torch.tensor(facts) + 0.1 * noise(1)
+    figures = measure("refit", noise(2), noise(3), pixels=pixels, texts=worded(facts))
+    assert figures.value(input="public") > 0.9
+    assert figures.value(input="outputs") > figures.value(input="public") - 0.02
 
 
-def test_any_hub_text_model_can_be_the_outside_encoder(hub, clip_folder, tmp_path):
-    tokenizer = tf.AutoTokenizer.from_pretrained(clip_folder)
-    torch.manual_seed(0)
-    for part in (tokenizer, tf.BertModel(tf.BertConfig(**tiny.TOWER, vocab_size=len(tokenizer)))):
-        part.save_pretrained(tmp_path)
-    hub.seed("lab/encoder", tmp_path)
-    letters = np.random.default_rng(0).random((ROWS, WIDTH)) < 0.3
-    texts = np.array([" ".join(chr(97 + i) for i in np.flatnonzero(row)) for row in letters], object)
-    settings = {"refit.outside_encoder": "lab/encoder"}
-    figures = measure(
-        "refit", torch.tensor(letters) + 0.1 * noise(1), noise(2), texts=texts, settings=settings
+def test_an_untouched_image_side_links_through_words_whatever_the_text_side_gives():
+    facts = np.random.default_rng(0).random((ROWS, WIDTH)) < 0.3
+    image = torch.tensor(facts) + 0.1 * noise(1)
+    figures = measure("refit", image, noise(2), pixels=noise(3), texts=worded(facts))
+    assert figures.value(input="outputs", known=100) > 0.9
+    assert figures.value(input="public") < 0.03
+
+
+def test_fusing_beats_every_block_alone():
+    facts = np.random.default_rng(0).random((ROWS, 12)) < 0.5
+    first, second = (
+        torch.tensor(half) + 0.2 * noise(seed, 6) for seed, half in enumerate(np.split(facts, 2, 1))
     )
-    assert figures.value(input="outside") > 0.5
+    fused, alone = (
+        measure("refit", image, noise(2, 6), pixels=second, texts=worded(facts))
+        for image in (first, noise(3, 6))
+    )
+    assert alone.value(input="outputs") < 0.3
+    assert fused.value(input="outputs") > 0.7
+
+
+def test_self_training_grows_a_few_shared_findings_into_a_whole_map():
+    """Only four directions are aligned. The others hold the same, but turned."""
+    hidden = noise(1)[:, 4:] @ torch.linalg.qr(noise(3)[:20, :20])[0]
+    image, text = (
+        noise(1),
+        torch.cat([3 * noise(1)[:, :4], 0.3 * hidden], 1) + 0.3 * noise(2) * (torch.arange(WIDTH) < 4),
+    )
+    image = image * torch.tensor([3.0] * 4 + [0.3] * 20) + noise(4) * (torch.arange(WIDTH) < 4)
+    assert measure("realign", image, text).value() < 0.5
+    assert measure("self-train", image, text).value(known=0) > 0.9
+
+
+def test_attributes_alone_start_self_training_with_no_release():
+    facts = np.random.default_rng(0).random((ROWS, WIDTH)) < 0.3
+    ages = np.random.default_rng(1).integers(20, 90, ROWS).astype("U2")
+    pixels = torch.tensor(facts) + 0.1 * noise(1)
+    figures = measure(
+        "self-train", noise(2), noise(3), pixels=pixels, texts=worded(facts), attributes={"age": ages}
+    )
+    unaided = [m.value for m in figures.all if m.params == {"pool": TEST, "input": "public", "known": 0}]
+    assert unaided[0] < 0.03
+    assert figures.value(input="public", known=0, attributes=True) > 0.9
+
+
+def test_the_curve_runs_to_all_pairs_that_can_be_spared():
+    image, text = noise(1), (noise(1) + 1.2 * noise(2)) @ turn(3)
+    curve = {
+        m.params["known"]: m.value
+        for m in measure("known-pairs", image, text, settings={"refit.known": [30]}).all
+    }
+    assert list(curve) == [30, 100, 600]
+    assert curve[30] + 0.05 < curve[100] < curve[600]
 
 
 def test_test_pairs_play_no_part_in_fitting():
@@ -205,10 +235,12 @@ def test_attributes_lift_a_weak_model_and_single_patients_out():
     ages[-2:] = "101", "107"
     attributes = {"age": ages, "sex": np.where(np.arange(ROWS) // 60 % 2, "F", "M")}
     image, text = noise(1), noise(1) + 2.5 * noise(2)
-    figures = measure("attributes", image, text, attributes=attributes)
+    figures = measure("attributes", image, text, attributes=attributes, settings={"gate.age_band": 5})
     assert figures.value(attacker="attributes alone") == pytest.approx(26 / TEST)
     assert figures.value(attacker="cosine") > 2.5 * measure("retrieval", image, text).value(pool=TEST)
     assert figures.value("singled-out") == pytest.approx(2 / TEST)
+    exact = measure("attributes", image, text, attributes=attributes)
+    assert exact.value(attacker="attributes alone") == pytest.approx(122 / TEST)
 
 
 def test_subgroups_show_an_exposed_group_and_suppress_a_small_one():
@@ -258,20 +290,19 @@ def test_too_few_patients_to_cross_fit_on_is_not_blamed_on_the_training_rows():
     assert notes == []
 
 
-def test_refit_finds_a_leak_that_no_linear_map_does():
+def test_the_learned_scorer_finds_a_leak_that_no_linear_map_does():
     image = torch.cat([noise(1)[:, :4], torch.full((ROWS, 1), 10.0)], 1)
     text = torch.cat([image[:, :4] * image[:, :4].roll(1, 1), image[:, :1] ** 2], 1)
-    assert measure("refit", image, text).value(input="outputs") > 0.5
+    assert measure("refit", image, text).value() < 0.05
+    assert measure("neural", image, text).value() > 0.5
 
 
 def test_an_attacker_who_holds_one_pool_corrects_within_it():
     image, text = noise(1), noise(1) + 1.6 * noise(2)
     figures = measure("realign", image, text, settings={"gate.pool": 70})
-    sizes = {m.params["pool"]: m for m in figures.all}
-    assert sizes[70].evidence.counts.sum() == TEST
-    assert (
-        sizes[70].value > measure("retrieval", image, text, settings={"gate.pool": 70}).value(pool=70) + 0.02
-    )
+    (figure,) = figures.all
+    assert (figure.params["pool"], figure.evidence.counts.sum()) == (70, TEST)
+    assert figure.value > measure("retrieval", image, text, settings={"gate.pool": 70}).value(pool=70) + 0.02
     assert measure("realign", image, noise(2), settings={"gate.pool": 70}).above_chance() == []
 
 

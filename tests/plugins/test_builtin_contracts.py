@@ -6,10 +6,16 @@ import pytest
 
 import layouts
 import trees
-from vlmharden import Audit, CohortFormat, Family, Mitigation
+from vlmharden import Attacker, Audit, CohortFormat, Family, Mitigation
 from vlmharden.demo.model import write_model
 from vlmharden.registry import Registry
-from vlmharden.testing import AuditContract, CohortContract, FamilyContract, MitigationContract
+from vlmharden.testing import (
+    AttackerContract,
+    AuditContract,
+    CohortContract,
+    FamilyContract,
+    MitigationContract,
+)
 
 REGISTRY = Registry()
 FAMILIES = {
@@ -31,8 +37,9 @@ COHORTS = {
 }
 
 
-def every(kind):
+def every(kind, but=()):
     names = [name for name in REGISTRY.names(kind) if REGISTRY.providers[name].package == "vlmharden"]
+    names = [name for name in names if not issubclass(REGISTRY.classes[name], but)]
 
     @pytest.fixture(autouse=True, params=names)
     def choose(self, request):
@@ -42,7 +49,11 @@ def every(kind):
 
 
 class TestAudits(AuditContract):
-    choose = every(Audit)
+    choose = every(Audit, but=Attacker)
+
+
+class TestAttackers(AttackerContract):
+    choose = every(Attacker)
 
 
 class TestMitigations(MitigationContract):

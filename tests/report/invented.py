@@ -1,7 +1,8 @@
 """Reports with invented figures, one for each way that a run can end."""
 
-from vlmharden.gate.threats import summarise
-from vlmharden.report.schema import Check, Figure, Report
+from vlmharden.gate.levels import summarise
+from vlmharden.gate.settings import GateSettings
+from vlmharden.report.schema import Check, Counts, Figure, Report
 
 HOSTILE = "<script>x</script> | [a](http://127.0.0.1:9/b) ![i](c) **d** `e` {{ 7 }}\n---\n# f \x1b[31m"
 COUNTS = {"images": 2400, "studies": 2000, "patients": 900, "labels": ["Edema"]}
@@ -25,10 +26,13 @@ SOURCE = {
 
 
 def rate(audit, metric, before, after, chance=0.001, cohort="test", **params):
+    """With the `input` of no release, `before` is its figure."""
     shared = {"audit": audit, "metric": metric, "cohort": cohort, "params": params, "chance": chance}
+    shared["details"] = {"negatives": "hard"} if audit == "hard-negatives" else {}
+    stages = {"no_release": before} if params.get("input") == "public" else {"before": before, "after": after}
     return [
         Figure(**shared, stage=stage, value=v, low=0.9 * v, high=min(1.1 * v + 0.0002, 1), queries=2400)
-        for stage, v in (("before", before), ("after", after))
+        for stage, v in stages.items()
     ]
 
 
@@ -39,10 +43,36 @@ def figures(cohort="test", label="Edema"):
         ("retrieval", "recall@1", 0.4, 0.0, 0.0005, {"pool": 2000}),
         ("retrieval", "mrr", 0.6, 0.08, 0.007, {"pool": 1000}),
         ("hard-negatives", "recall@1", 0.45, 0.03, 0.002, {"pool": 500}),
-        ("realign", "recall@1", 0.6, 0.05, 0.001, {"pool": 1000}),
+        ("realign", "recall@1", 0.001, None, 0.001, {"pool": 1000, "input": "public", "known": 0}),
+        ("realign", "recall@1", 0.6, 0.05, 0.001, {"pool": 1000, "input": "outputs", "known": 0}),
+        ("refit", "recall@1", 0.04, None, 0.001, {"pool": 1000, "input": "public", "known": 1000}),
         ("refit", "recall@1", 0.55, 0.1, 0.001, {"pool": 1000, "input": "outputs", "known": 1000}),
-        ("refit", "recall@1", 0.7, 0.7, 0.001, {"pool": 1000, "input": "backbones", "known": 1000}),
-        ("attributes", "recall@1", 0.9, 0.3, 0.0005, {"pool": 2000, "attacker": "strongest"}),
+        ("refit", "recall@1", 0.7, 0.7, 0.001, {"pool": 1000, "input": "weights", "known": 1000}),
+        (
+            "known-pairs",
+            "recall@1-by-pairs",
+            0.06,
+            None,
+            0.001,
+            {"pool": 1000, "input": "public", "known": 3000},
+        ),
+        (
+            "known-pairs",
+            "recall@1-by-pairs",
+            0.65,
+            0.15,
+            0.001,
+            {"pool": 1000, "input": "outputs", "known": 3000},
+        ),
+        ("patient-sets", "patient-set-recall@1", 0.95, 0.35, 0.001, {"pool": 900, "input": "outputs"}),
+        (
+            "attributes",
+            "recall@1",
+            0.9,
+            0.3,
+            0.0005,
+            {"pool": 2000, "attacker": "strongest", "attributes": True},
+        ),
         ("confident-links", "precision", 1.0, 0.6, 0.0005, {"attacker": "strongest", "links": 10}),
         ("confident-links", "precision", 0.9, 0.4, 0.0005, {"attacker": "strongest", "links": 100}),
         ("subgroups", "recall@1", 0.7, 0.08, 0.001, {"pool": 1000, "by": "sex", "group": "F"}),
@@ -53,36 +83,32 @@ def figures(cohort="test", label="Edema"):
     return [figure for *numbers, params in rows for figure in rate(*numbers, cohort, **params)]
 
 
-def fell(attacker, value, outcome="pass"):
-    interval = {"value": value, "low": value - 0.02, "high": value + 0.02}
-    name = f"Recall@1, {attacker}, pool of 1,000"
-    return Check(name=name, cohort="test", kind="min_reduction", limit=0.5, outcome=outcome, **interval)
+def adds(level, value, outcome="pass", threat="outputs"):
+    interval = {"value": value, "low": value - 0.02, "high": value + 0.02, "limit": 0.14}
+    name = f"Recall@1, {level}, pool of 1,000"
+    return Check(name=name, cohort="test", kind="max_added", threat=threat, outcome=outcome, **interval)
 
 
 CHECKS = [
-    fell("cosine search", 0.96),
-    fell("refit on the outputs", 0.83),
-    Check(
-        name="Recall@1, refit on the backbones, pool of 1,000",
-        cohort="test",
-        kind="max_gain",
-        threat="weights",
-        limit=0,
-        outcome="fail",
-        value=0.4,
-    ),
+    adds("0 known pairs", 0.049),
+    adds("1,000 known pairs", 0.06),
+    adds("1,000 known pairs", 0.66, "fail", "weights"),
     Check(name="Epsilon", kind="budget", limit=1, outcome="pass", value=0.3397),
 ]
 
 
 def release(measurements=None, cohorts=("test",), **changes):
     measurements = figures() if measurements is None else measurements
+    gate = GateSettings(threat=changes.get("threat") or "outputs")
     plugin = {"name": "cut", "kind": "mitigation", "origin": "cutter 1.2", "description": "Cuts."}
     fields = {
         "verdict": "pass",
         "threat": "outputs",
         "verdicts": {"outputs": "pass", "weights": "fail"},
-        "linkage": {cohort: summarise(measurements, cohort, 1000) for cohort in cohorts},
+        "linkage": {
+            cohort: summarise([f for f in measurements if f.cohort == cohort], Counts(**COUNTS), gate)
+            for cohort in cohorts
+        },
         "synthetic": True,
         "created": "2026-01-02T03:04:05+00:00",
         "measurements": measurements,
@@ -93,6 +119,9 @@ def release(measurements=None, cohorts=("test",), **changes):
         "privacy": PRIVACY,
         "mitigations": ["cut"],
         "source": SOURCE,
+        "public_encoders": [
+            {"repo_id": "lab/eyes", "commit": "e" * 40, "sides": ["image", "text"], "digest": "d" * 64}
+        ],
         "cohorts": dict.fromkeys(cohorts, COUNTS),
         "reading": {"test": {"format": "table", "notice": "Read the data agreement."}},
         "files": {"LICENSE": "b" * 64, "model.safetensors": "c" * 64},
@@ -104,7 +133,7 @@ def release(measurements=None, cohorts=("test",), **changes):
 
 
 def audit(measurements=None, **changes):
-    before = [f for f in (figures() if measurements is None else measurements) if f.stage == "before"]
+    before = [f for f in (figures() if measurements is None else measurements) if f.stage != "after"]
     nothing = {"verdict": None, "threat": None, "verdicts": {}, "checks": [], "privacy": None, "files": {}}
     return release(before, **nothing | {"mitigations": [], "plugins": []} | changes)
 
@@ -130,7 +159,7 @@ CRASH = "In the test cohort after hardening, the embeddings have collapsed."
 ENDINGS = {
     "pass": release(),
     "pass under weights": release(threat="weights", verdicts={"outputs": "pass", "weights": "pass"}),
-    "fail": release(**FAILED, checks=[*CHECKS, fell("realigned search", -0.2, "fail")]),
+    "fail": release(**FAILED, checks=[*CHECKS, adds("100 known pairs", 0.3, "fail")]),
     "nothing after": release(audit().measurements, verdict="inconclusive", problems=[CRASH]),
     "non-private": release(**FAILED, privacy=PRIVACY | {"epsilon": None, "delta": None, "mechanisms": []}),
     "control": release(
@@ -140,7 +169,7 @@ ENDINGS = {
     ),
     "external": release([*figures(), *figures("abroad")], cohorts=("test", "abroad")),
     "audit": audit(),
-    "embeddings": audit(source=None),
+    "embeddings": audit([f for f in figures() if f.stage != "no_release"], source=None, public_encoders=[]),
     "unreliable": audit([], problems=[CRASH]),
     "hostile": hostile(),
 }

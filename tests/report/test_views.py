@@ -50,31 +50,32 @@ def views(terminal):
         ),
         (
             "pass",
-            "Of 1,000 X-rays, 600 (at most 661) were linked to their report before and 100 (at most 111) "
-            "after, against 1 by guessing.",
+            "Of 1,000 X-rays, the strongest attacker linked to their report: 40 (at most 45) with no "
+            "release, 600 (at most 661) with the original and 100 (at most 111) with this release.",
         ),
         ("pass", "epsilon 0.34 at delta 6e-06"),
         ("pass", "4 private runs on these patients: epsilon 0.71"),
         ("pass", "Given up: Free text is gone."),
         ("pass", "Read the data agreement."),
         ("pass", "anyone can still use it"),
-        ("pass", "Another attacker links 300 (at most 331) of 1,000. See the audit attributes."),
+        ("pass", "Sex, age and view. An attacker who knows them links 300 (at most 331) of 1,000."),
         ("pass", "Synthetic"),
         ("pass", "Not run on test: membership, because it needs training rows."),
         (
             "pass under weights",
-            "PASS: fit for serving outputs and for handing out weights (whoever holds them",
+            "PASS: fit for handing out weights (whoever holds them",
         ),
         ("fail", "FAIL: this release broke a limit"),
         ("nothing after", "INCONCLUSIVE"),
-        ("nothing after", "(after was not measured)"),
+        ("nothing after", "an unmeasured number with this release"),
         ("nothing after", invented.CRASH),
         ("non-private", "There is no epsilon"),
         ("non-private", "no guarantee for this model"),
         ("control", "never passes"),
         ("external", "Measured on the external cohort abroad"),
-        ("audit", "600 (at most 661) were linked to their report, against 1 by guessing."),
+        ("audit", "40 (at most 45) with no release and 600 (at most 661) with the model."),
         ("embeddings", "gives no verdict"),
+        ("embeddings", "There is no floor"),
         ("unreliable", "UNRELIABLE"),
         ("unreliable", "Linkage was not measured"),
     ],
@@ -89,7 +90,7 @@ def test_no_view_claims_more_than_was_found(views, terminal, ending):
     report = ENDINGS[ending]
     for text in views(report):
         assert not re.search("anonym|complian", text, re.IGNORECASE)
-        assert ("fit for serving" in text) == (report.verdict == "pass")
+        assert ("fit for" in text) == (report.verdict == "pass")
     *lines, last = terminal(report).splitlines()
     assert last == wording.verdict_line(report)
     assert max(map(len, lines)) <= 80
@@ -98,9 +99,11 @@ def test_no_view_claims_more_than_was_found(views, terminal, ending):
 
 def test_the_first_screen_names_what_links_more_than_the_headline():
     for text in documents(ENDINGS["pass"]):
-        first = text[: text.index("Linkage against pool size")]
+        first = text[: text.index("What the release adds")]
         for expected in (
-            "Linkage on the outputs, worst of 2: fell 83.0%",
+            "Linkage on the outputs, worst of 2 (1,000 known pairs, pool of 1,000): adds 6.00 points",
+            "350 (at most 386) of 1,000 patients are linked",
+            "Brings small pixels, word counts and lab/eyes",
             "Not part of this verdict",
             "Their holder links 700 (at most 771)",
             "best 100, 40.0% are right",
@@ -118,14 +121,38 @@ def test_a_run_without_privacy_states_no_privacy_unit():
 @pytest.mark.parametrize("name", sorted({figure.audit for figure in invented.figures()}))
 def test_any_one_audit_is_enough_for_every_view(views, name):
     own = [figure for figure in invented.figures() if figure.audit == name]
-    for report in (invented.audit(own), invented.release(own)):
+    for report in (invented.audit(own, public_encoders=[]), invented.release(own, public_encoders=[])):
         assert all(name in text and "may link far more" in text for text in views(report))
 
 
-def test_an_audit_without_the_gates_pool_leads_with_the_pool_that_it_has(views):
-    for text in views(invented.audit(invented.rate("retrieval", "recall@1", 0.8, 0, 0.01, pool=100))):
-        assert "800 (at most 881) were linked to their report, against 10 by guessing" in text
-        assert "among 100 reports" in text
+@pytest.mark.parametrize(
+    ("floor", "attributes", "said"),
+    [
+        (0.09, {}, None),
+        (0.12, {}, "an attacker links 12.0%"),
+        (0.5, {"attributes": True}, "sex, age and view links 50.0%"),
+    ],
+)
+def test_a_floor_above_nine_percent_is_called_unsafe_whatever_the_model(views, floor, attributes, said):
+    params = {"pool": 1000, "input": "public", "known": 1000, **attributes}
+    for text in views(
+        invented.release([*invented.figures(), *invented.rate("theirs", "recall@1", floor, None, **params)])
+    ):
+        assert ("unsafe to share together, whatever the model" in text) == bool(said)
+        assert said is None or said in text
+
+
+@pytest.mark.parametrize(
+    ("gate", "said"),
+    [
+        ({"attributes": False}, "no shared data carry sex, age or view"),
+        ({"age_band": 5}, "only in bands of 5 years"),
+        ({"least_known": 100}, "attackers have 100 true pairs anyway"),
+    ],
+)
+def test_what_the_owner_denied_the_attackers_is_said(views, gate, said):
+    assert all(said in text for text in views(invented.release(settings={"gate": gate})))
+    assert not any(said in text for text in views(ENDINGS["pass"]))
 
 
 @pytest.mark.parametrize(
@@ -230,7 +257,10 @@ def test_a_limit_is_told_in_its_own_unit_and_direction(kind, numbers, limit, mea
 
 def test_a_failed_limit_is_not_hidden_among_passed_ones():
     first = limits.summaries(ENDINGS["fail"])[0]
-    assert (first.outcome, first.name) == ("fail", "Linkage on the outputs, worst of 3")
+    assert (first.outcome, first.name) == (
+        "fail",
+        "Linkage on the outputs, worst of 3 (100 known pairs, pool of 1,000)",
+    )
 
 
 def test_every_reason_that_a_limit_was_not_judged_leads_every_view(terminal, monkeypatch):
@@ -246,7 +276,7 @@ def test_every_reason_that_a_limit_was_not_judged_leads_every_view(terminal, mon
     report = invented.release(verdict="inconclusive", checks=[*invented.CHECKS, *checks])
     monkeypatch.setenv("COLUMNS", "200")  # So that no cell wraps.
     for text in (terminal(report), *documents(report)):
-        first = text.partition("Linkage against pool size")[0]
+        first = text.partition("What the release adds")[0]
         assert [reason for reason in reasons.values() if reason not in first] == []
 
 
@@ -254,9 +284,9 @@ def test_an_attacker_fitted_on_held_out_pairs_can_lead_and_is_named(views):
     params = {"pool": 1000, "input": "outputs", "known": 600, "pairs": "held-out"}
     report = invented.release([*invented.figures(), *invented.rate("refit", "recall@1", 0.9, 0.4, **params)])
     for text in views(report):
-        assert "900 (at most 991) were linked to their report before and 400" in text
+        assert "900 (at most 991) with the original and 400" in text
         assert "held-out" in text
-    assert all("Learns from the outputs (600 held-out pairs)" in text for text in documents(report))
+    assert all("known 600, pairs held-out" in text for text in documents(report))
 
 
 def test_the_page_needs_no_heavy_import():

@@ -14,7 +14,7 @@ from vlmharden.settings import CORE_SECTIONS
 
 
 def new_plugin(
-    name: str, out: str | Path | None = None, *, kind: Literal["audit", "mitigation"] = "audit"
+    name: str, out: str | Path | None = None, *, kind: Literal["audit", "attacker", "mitigation"] = "audit"
 ) -> Path:
     """Write the package into the new folder `out`, by default `vlmharden-NAME`, and return that."""
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or len(name) > 40:

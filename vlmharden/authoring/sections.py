@@ -8,6 +8,7 @@ import tomlkit
 
 from vlmharden.checkpoint.checkpoint import Family
 from vlmharden.cohort.format import CohortFormat
+from vlmharden.evaluate.attacker import Attacker
 from vlmharden.measure.audit import Audit
 from vlmharden.plugin import Options, Plugin
 from vlmharden.privacy.mitigation import Mitigation
@@ -69,7 +70,10 @@ def list_plugins(plugins: Sequence[object] = ()) -> list[Section]:
 
 def _traits(plugin: type[Plugin]) -> list[str]:
     if issubclass(plugin, Audit):
-        return ["runs by default" if plugin.default else "runs only if named"]
+        return [
+            *["attacker"] * issubclass(plugin, Attacker),
+            "runs by default" if plugin.default else "runs only if named",
+        ]
     if issubclass(plugin, Mitigation):
         default = plugin.name in RunSettings.model_validate({}).mitigations
         return [plugin.privacy, *["a control"] * plugin.control, *["runs by default"] * default]

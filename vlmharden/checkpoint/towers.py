@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL.Image import Image
 from torch import Tensor, nn
@@ -66,11 +66,20 @@ class Tower:
     digest: str
     """Changes whenever the backbone's weights or the preparation of inputs do. Keys the feature cache."""
 
+    def n_tokens(self, prepared: Any) -> int | None:
+        """How many of an input's positions are not padding. None if all are."""
+        return None
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ImageTower(Tower):
     prepare: Callable[[Image], Tensor]
     """From a decoded 8-bit image, grey or RGB, to the backbone's input. Called from several threads."""
+    n_patches: Callable[[Tensor], int] | None = None
+    """Only for a backbone that pads its batches: how many patches a prepared image has."""
+
+    def n_tokens(self, prepared: Tensor) -> int | None:
+        return self.n_patches(prepared) if self.n_patches else None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -79,3 +88,6 @@ class TextTower(Tower):
     """The backbone receives the lists of ids, and pads them itself."""
     vocabulary: Callable[[], list[str]]
     """Each token on its own as text, by id."""
+
+    def n_tokens(self, prepared: list[int]) -> int:
+        return len(prepared)

@@ -42,9 +42,11 @@ def init(file: Path, plugins: tuple[Path, ...]) -> None:
 
 @click.command()
 @click.argument("name")
-@click.option("--kind", type=click.Choice(["audit", "mitigation"]), default="audit", show_default=True)
+@click.option(
+    "--kind", type=click.Choice(["audit", "attacker", "mitigation"]), default="audit", show_default=True
+)
 @click.option("--out", type=options.PATH, metavar="DIR", help="A new folder. By default vlmharden-NAME.")
-def new_plugin(name: str, kind: Literal["audit", "mitigation"], out: Path | None) -> None:
+def new_plugin(name: str, kind: Literal["audit", "attacker", "mitigation"], out: Path | None) -> None:
     """Write an installable package with a working plugin NAME and its tests."""
     folder = vlmharden.new_plugin(name, out, kind=kind)
     click.echo(f"Wrote {folder}. Next:\n  cd {shlex.quote(str(folder))}")

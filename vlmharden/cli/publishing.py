@@ -51,3 +51,7 @@ def verify(release: str, revision: str | None) -> None:
     click.echo(f"{place} is unchanged: its {len(found.files)} model files match their digests.")
     threats = ", ".join(f"{verdict} under `{threat}`" for threat, verdict in found.manifest.verdicts.items())
     click.echo(f"Verdict: {found.manifest.verdict} ({threats})")
+    if found.manifest.outdated:
+        click.echo(
+            "It was judged by vlmharden 0.1.0, against weaker attackers. Release again before relying on it."
+        )

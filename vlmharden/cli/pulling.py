@@ -14,7 +14,7 @@ from vlmharden.cli import options
 @click.option("--out", type=options.PATH, required=True, metavar="DIR", help="A new folder for the model.")
 @options.together(options.revision, options.settings)
 def pull(model: str, out: Path, **choices: Any) -> None:
-    """Collect MODEL into a folder that works with no network.
+    """Collect MODEL and the public encoders into a folder that works with no network.
 
     MODEL is a Hub id, or a folder that still needs files from another repository.
     """

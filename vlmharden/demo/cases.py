@@ -11,9 +11,6 @@ from vlmharden.cohort.settings import CHEXPERT_FINDINGS
 
 Integers = NDArray[np.int64]
 
-CENTRAL_FINDINGS = ("Cardiomegaly", "Edema", "Enlarged Cardiomediastinum", "No Finding", "Support Devices")
-"""Those that have no side."""
-
 # Findings come in a few combinations, as real ones do, so that labels alone seldom identify a study.
 _COMPANIONS = {
     "Atelectasis": ("Pleural Effusion", "Lung Opacity"),
@@ -34,7 +31,14 @@ _COMPANION_RATE = 0.35
 _NORMAL_RATE = 0.24
 _STOCK_REPORT_RATE = 0.62  # among normal studies
 
-# Each detail is -1, 0 or 1 with these chances. Zero is unremarkable, and reports leave it out.
+_MISSED_RATE = 0.33
+"""How often a reported finding does not show in the picture."""
+_OVERLOOKED_RATE = 0.07
+"""How often the picture shows a finding that the report does not."""
+_MISLABELLED_RATE = 0.04
+"""How often a label misses a finding that the report has, as an automatic labeller's would."""
+
+# What varies from picture to picture and is never reported. Each is -1, 0 or 1 with these chances.
 _EITHER_WAY = (0.33, 0.34, 0.33)
 _SOMETIMES = (0.0, 0.6, 0.4)
 _PATIENT_DETAILS = {"build": _EITHER_WAY, "spine": _EITHER_WAY, "wires": _SOMETIMES, "clips": _SOMETIMES}
@@ -45,10 +49,14 @@ _STUDY_DETAILS = {
     "marker": _EITHER_WAY,
     "bubble": _SOMETIMES,
     "necklace": _SOMETIMES,
-    "portable": _SOMETIMES,
+    "portable": (0.0, 0.75, 0.25),
     "side": (0.5, 0.0, 0.5),
     "size": _EITHER_WAY,
 }
+N_TEXTURES = 16
+"""Fine textures that reports remark on. The first few are the patient's for life."""
+_LASTING_TEXTURES = 5
+_TEXTURE_RATE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,21 +66,28 @@ class Cases:
     patient: Integers
     female: NDArray[np.bool_]
     age: Integers
+    """In steps of 20 years, as in a de-identified table."""
     site: Integers
     year: Integers
     findings: Mapping[str, NDArray[np.bool_]]
+    """As reported."""
+    labels: Mapping[str, NDArray[np.bool_]]
+    shown: Mapping[str, NDArray[np.bool_]]
+    """As drawn."""
+    textures: Integers
+    """Studies x textures: 0 where absent, and otherwise the phase, 1 or -1, which no report tells."""
     details: Mapping[str, Integers]
     """Where a detail has a direction, 1 is the patient's left, which is the picture's right."""
     stock_report: NDArray[np.bool_]
-    """Normal studies that get a stock text, word for word, with none of their details."""
+    """Normal studies that get a stock text, word for word, with none of their textures."""
 
     def __len__(self) -> int:
         return len(self.patient)
 
 
-def random_stream(purpose: Literal["cohort", "model"], seed: int) -> np.random.Generator:
-    """Separate streams, so that the model never trains on a cohort's phantoms, whatever the two seeds."""
-    return np.random.default_rng([("cohort", "model").index(purpose), seed])
+def random_stream(purpose: Literal["cohort", "model", "public"], seed: int) -> np.random.Generator:
+    """Separate streams, so that no model ever trains on a cohort's phantoms, whatever the seeds."""
+    return np.random.default_rng([("cohort", "model", "public").index(purpose), seed])
 
 
 def sample_cases(studies_per_patient: Integers, rng: np.random.Generator) -> Cases:
@@ -84,16 +99,27 @@ def sample_cases(studies_per_patient: Integers, rng: np.random.Generator) -> Cas
     findings = _sample_findings(studies, rng)
     details = {name: rng.choice(3, patients, p=p)[patient] - 1 for name, p in _PATIENT_DETAILS.items()}
     details |= {name: rng.choice(3, studies, p=p) - 1 for name, p in _STUDY_DETAILS.items()}
-    one_sided = np.any([findings[name] for name in CHEXPERT_FINDINGS if name not in CENTRAL_FINDINGS], axis=0)
-    details["side"] *= one_sided
-    details["size"] *= one_sided
+    present = rng.random((studies, N_TEXTURES)) < _TEXTURE_RATE
+    present[:, :_LASTING_TEXTURES] = (rng.random((patients, _LASTING_TEXTURES)) < _TEXTURE_RATE)[patient]
+
+    def noisy(lost: float, gained: float) -> dict[str, NDArray[np.bool_]]:
+        changed = {
+            name: rng.random(studies) < np.where(has, 1 - lost, gained)
+            for name, has in findings.items()
+            if name != "No Finding"
+        }
+        return changed | {"No Finding": ~np.any(list(changed.values()), axis=0)}
+
     return Cases(
         patient=patient,
         female=(rng.random(patients) < 0.5)[patient],
-        age=rng.integers(20, 86, patients)[patient] + years_on,
+        age=rng.choice([40, 60, 80], patients, p=(0.2, 0.55, 0.25))[patient],
         site=rng.integers(3, size=patients)[patient],
         year=rng.integers(2012, 2020, patients)[patient] + years_on,
         findings=findings,
+        labels=noisy(_MISLABELLED_RATE, 0),
+        shown=noisy(_MISSED_RATE, _OVERLOOKED_RATE),
+        textures=present * rng.choice([-1, 1], present.shape),
         details=details,
         stock_report=findings["No Finding"] & (rng.random(studies) < _STOCK_REPORT_RATE),
     )

@@ -57,7 +57,7 @@ def write_cohort(folder: Path, *, patients: int, seed: int = 0) -> Path:
                     "AP" if cases.details["portable"][study] else "PA",
                     _SITES[cases.site[study]],
                     cases.year[study],
-                    *(int(cases.findings[name][study]) for name in CHEXPERT_FINDINGS),
+                    *(int(cases.labels[name][study]) for name in CHEXPERT_FINDINGS),
                 ]
             )
     return table

@@ -51,14 +51,14 @@ def write_model(
     rng = random_stream("model", seed)
     cases = sample_cases(np.ones(_TRAINING_STUDIES, dtype=np.int64), rng)
     reports = write_reports(cases, rng)
-    tokenizer = _tokenizer([*reports, caption_words()])
+    tokenizer = word_tokenizer([*reports, caption_words()])
     processor = CLIPImageProcessorPil(
         size={"shortest_edge": _IMAGE_SIZE},
         crop_size={"height": _IMAGE_SIZE, "width": _IMAGE_SIZE},
         image_mean=[0.5] * 3,
         image_std=[0.5] * 3,
     )
-    with _repeatable_torch(seed):
+    with repeatable_torch(seed):
         model = CLIPModel(_config(len(tokenizer)))
         if steps:
             train(model, tokenizer, processor, cases, reports, rng=rng, steps=steps, on_step=on_step)
@@ -69,7 +69,7 @@ def write_model(
 
 
 @contextmanager
-def _repeatable_torch(seed: int) -> Iterator[None]:
+def repeatable_torch(seed: int) -> Iterator[None]:
     """Seeded and on one thread, which suits tensors this small. The caller's settings are restored."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -81,7 +81,7 @@ def _repeatable_torch(seed: int) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _tokenizer(texts: list[str]) -> PreTrainedTokenizerFast:
+def word_tokenizer(texts: list[str]) -> PreTrainedTokenizerFast:
     """A token for each word of the texts. Any other word is spelt out letter by letter."""
     words = set(re.findall("[a-z]+", " ".join(texts).lower()))
     letters = string.ascii_lowercase + string.digits

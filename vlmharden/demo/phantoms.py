@@ -4,14 +4,16 @@ Coordinates run from -1 to 1: x towards the patient's left (the picture's right)
 Every quantity broadcasts to (images, rows, columns), and shapes stay separable for as long as they can.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmharden.demo.cases import Cases, Integers
+from vlmharden.demo.cases import N_TEXTURES, Cases, Integers
 
 SIZE = 64
+_TEXTURE_DEPTH = 0.05
 _BATCH = 48  # small enough to stay in the processor's cache
 
 Field = NDArray[np.floating]
@@ -42,6 +44,18 @@ def _oval(dx: Field, dy: Field, width: Field | float, height: Field | float, sof
     return _edge(1 - np.square(dx / width) - np.square(dy / height), softness)
 
 
+def _texture(number: int) -> Field:
+    """A patch of fine stripes, with a place and a direction of its own."""
+    axis = np.linspace(-1, 1, SIZE, dtype=np.float32)
+    x, y = axis[None, :] - (-0.6, -0.3, 0.3, 0.6)[number % 4], axis[:, None] + 0.55 - 0.35 * (number // 4)
+    angle = 2.4 * number
+    stripes: Field = np.cos(36 * (x * math.cos(angle) + y * math.sin(angle)))
+    return _TEXTURE_DEPTH * stripes * _spot(x, y, 0.22, 0.22)
+
+
+_TEXTURES = np.stack([_texture(number) for number in range(N_TEXTURES)])
+
+
 class _Chests:
     """The anatomy of a batch of images."""
 
@@ -51,8 +65,9 @@ class _Chests:
 
         self.rng = rng
         self.count = len(studies)
-        self.has = {name: column(values) for name, values in cases.findings.items()}
+        self.has = {name: column(values) for name, values in cases.shown.items()}
         self.detail = {name: column(values) for name, values in cases.details.items()}
+        self.textures = cases.textures[studies].astype(np.float32)
         self.female, self.age, self.site = column(cases.female), column(cases.age), column(cases.site)
 
         axis = np.linspace(-1, 1, SIZE, dtype=np.float32)
@@ -71,7 +86,7 @@ class _Chests:
         lungs = _edge(self.wall - self.outward) * _edge(self.diaphragm - self.y) * _edge(self.y + 0.74)
         lungs *= 1 - self.mediastinum()
         density = self.soft_tissue() + lungs * (self.lung_markings() - 0.38) + self.bones(lungs)
-        density += self.one_sided_findings(lungs) + self.objects()
+        density += self.one_sided_findings(lungs) + self.objects() + np.tensordot(self.textures, _TEXTURES, 1)
         density *= 1 - 0.11 * self.detail["exposure"] + self.jitter(0.02)
         density += (0.012 + 0.004 * self.site) * self.rng.standard_normal(density.shape, dtype=np.float32)
         return (np.clip(density + 0.04, 0, 1) * 255).astype(np.uint8)

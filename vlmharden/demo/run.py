@@ -5,14 +5,24 @@ from typing import Unpack
 
 from vlmharden.demo import DEMO_PATIENTS
 from vlmharden.demo.cohort import write_cohort
+from vlmharden.demo.encoders import write_encoders
 from vlmharden.demo.model import DEFAULT_STEPS, write_model
 from vlmharden.errors import InputError
 from vlmharden.hub.access import Access, Gate
 from vlmharden.pipeline import release
 from vlmharden.report.schema import Report
+from vlmharden.settings import load_settings
 from vlmharden.stages.output import REPORT, staged
 from vlmharden.stages.pushing import check_push
 from vlmharden.stages.session import Choices, PathLike, Session
+
+_INPUTS = ("cohort", "source", "public", "settings.toml")
+_SETTINGS = """\
+# Synthetic stand-ins for the public encoders, so that nothing is downloaded. Not for real data.
+[public]
+image_encoders = ["public/image"]
+text_encoders = ["public/text"]
+"""
 
 
 def run_demo(
@@ -23,7 +33,10 @@ def run_demo(
     gated: Gate | None = None,
     **choices: Unpack[Choices],
 ) -> Report:
-    """Draw phantoms into `out/cohort`, train a small CLIP on others into `out/source`, and release it."""
+    """Draw phantoms into `out/cohort`, train a small CLIP on others into `out/source`, and release it.
+
+    The toy public encoders go into `out/public`, and `out/settings.toml` names them.
+    """
     out = Path(out).expanduser()
     choices["synthetic"] = True
     session = Session(**choices)
@@ -33,10 +46,10 @@ def run_demo(
         "Everything in this demo is synthetic: drawn radiographs, templated reports and a toy model."
     )
     marker = out / "cohort" / "SYNTHETIC.txt"
-    if not (marker.is_file() and (out / "source").is_dir()):
-        if taken := [name for name in ("cohort", "source", REPORT) if (out / name).exists()]:
+    if not (marker.is_file() and all((out / name).exists() for name in _INPUTS)):
+        if taken := [name for name in (*_INPUTS, REPORT) if (out / name).exists()]:
             raise InputError(
-                f"{out} already has {' and '.join(taken)}, not from a demo. Choose another --out."
+                f"{out} already has {' and '.join(taken)}, not from this demo. Choose another --out."
             )
         with staged(out) as folder:
             progress.say("Drawing phantoms")
@@ -44,5 +57,15 @@ def run_demo(
             (folder / marker.relative_to(out)).write_text("Drawn by `vlmharden demo`. No patient is real.\n")
             with progress.bar("Training a small CLIP", DEFAULT_STEPS) as advance:
                 write_model(folder / "source", on_step=lambda: advance(1))
+            progress.say("Training two small public encoders")
+            write_encoders(folder / "public")
+            (folder / "settings.toml").write_text(_SETTINGS)
+    own = load_settings({}, out / "settings.toml").public.model_dump(
+        exclude=session.settings.public.model_fields_set
+    )
+    choices["settings"] = {
+        **{f"public.{key}": value for key, value in own.items()},
+        **(choices.get("settings") or {}),
+    }
     table = out / "cohort" / "pairs.csv"
     return release(out / "source", table, out, push_to=push_to, public=public, gated=gated, **choices)

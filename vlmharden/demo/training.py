@@ -4,10 +4,11 @@ The contrastive loss alone would take minutes. A phantom's ground truth is known
 target for both towers, and the patch embedding is fitted to it in closed form.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
@@ -45,11 +46,13 @@ def train(
         torch.tensor(tokenizer(texts, padding=True)["input_ids"])
         for texts in (reports, [caption.text for caption in captions])
     )
-    facts = _facts(cases)
-    _fit_patch_embedding(model, pixels, facts)
+    # A texture's phase is random, so a filter finds it with either sign, and the layers must take its size.
+    _fit_patch_embedding(model, pixels, _facts(cases.shown, cases.textures))
 
-    image_targets = functional.pad(facts, (0, width - facts.shape[1]))
-    report_targets = image_targets.clone()
+    image_targets, report_targets = (
+        functional.pad(facts, (0, width - facts.shape[1]))
+        for facts in (_facts(findings, cases.textures != 0) for findings in (cases.shown, cases.findings))
+    )
     report_targets[torch.from_numpy(cases.stock_report), len(CHEXPERT_FINDINGS) :] = 0
     caption_targets = torch.eye(width)[[caption.finding for caption in captions]]
     caption_targets *= torch.tensor([[caption.sign] for caption in captions])
@@ -81,11 +84,11 @@ def train(
             on_step()
 
 
-def _facts(cases: Cases) -> Tensor:
-    """Studies x facts, centred: the findings first, then each value that a report would remark on."""
-    columns = [cases.findings[name] for name in CHEXPERT_FINDINGS]
-    columns += [values == value for values in cases.details.values() for value in (-1, 1) if value in values]
-    facts = torch.from_numpy(np.stack(columns, axis=1)).float()
+def _facts(findings: Mapping[str, NDArray[np.bool_]], textures: NDArray[np.generic]) -> Tensor:
+    """Studies x facts, centred: the findings, then the textures."""
+    facts = torch.from_numpy(
+        np.c_[np.stack([findings[name] for name in CHEXPERT_FINDINGS], 1), textures]
+    ).float()
     return facts - facts.mean(0)
 
 

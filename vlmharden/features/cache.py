@@ -37,11 +37,16 @@ def key_of(content: bytes) -> bytes:
 
 
 def make_entries(
-    keys: Keys, seen_as: Keys, loss: NDArray[np.float32], vectors: NDArray[np.float32]
+    keys: Keys,
+    seen_as: Keys,
+    loss: NDArray[np.float32],
+    vectors: NDArray[np.float32],
+    layers: NDArray[np.float32],
 ) -> Entries:
     """`keys` identify the raw inputs, and `seen_as` what the backbone saw. `Encoded` explains `loss`."""
     fields = [("key", KEY), ("seen_as", KEY), ("loss", "<f4"), ("vector", "<f4", vectors.shape[1:])]
-    entries = np.empty(len(keys), fields)
+    entries = np.empty(len(keys), [*fields, ("layers", "<f2", layers.shape[1:])])
+    entries["layers"] = layers
     entries["key"], entries["seen_as"], entries["loss"], entries["vector"] = keys, seen_as, loss, vectors
     return entries
 

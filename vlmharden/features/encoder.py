@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -22,7 +23,11 @@ from vlmharden.features.image_files import ImageFiles
 from vlmharden.features.matrix import Matrix
 from vlmharden.features.precision import Precision, Runner, TooCoarseError, reduced_dtype
 from vlmharden.features.team import Team
+from vlmharden.models.layers import POOLING
 from vlmharden.progress import Advance, Progress
+
+Output = Literal["vector", "layers"]
+"""The backbone's features, or its pooled inner layers. One pass gives both."""
 
 SHARD_ROWS = 2048
 SHARD_SECONDS = 30
@@ -54,11 +59,15 @@ class Encoder:
         if precision == "reduced" and self._dtype is None:
             progress.say("This processor has no bfloat16 instructions, so the encoders run in float32")
 
-    def images(self, tower: ImageTower, files: ImageFiles, what: str = "images") -> Encoded:
-        return self._encode(tower, files.keys, partial(self.cache_images, tower, files, what))
+    def images(
+        self, tower: ImageTower, files: ImageFiles, what: str = "images", output: Output = "vector"
+    ) -> Encoded:
+        return self._encode(tower, files.keys, partial(self.cache_images, tower, files, what), output)
 
-    def texts(self, tower: TextTower, texts: Sequence[str], what: str = "reports") -> Encoded:
-        return self._encode(tower, _text_keys(texts), partial(self.cache_texts, tower, texts, what))
+    def texts(
+        self, tower: TextTower, texts: Sequence[str], what: str = "reports", output: Output = "vector"
+    ) -> Encoded:
+        return self._encode(tower, _text_keys(texts), partial(self.cache_texts, tower, texts, what), output)
 
     def cache_images(self, tower: ImageTower, files: ImageFiles, what: str) -> int:
         """Fills the cache and keeps nothing. Returns how many distinct inputs were added."""
@@ -93,13 +102,13 @@ class Encoder:
     def folder(self, tower: Tower) -> Path:
         return self._cache(tower).folder
 
-    def _encode(self, tower: Tower, keys: Keys, fill: Callable[[], int]) -> Encoded:
+    def _encode(self, tower: Tower, keys: Keys, fill: Callable[[], int], output: Output) -> Encoded:
         # A second filling makes up for shards that another run deleted in between.
         for _ in range(2):
-            if encoded := _collect(self._cache(tower), keys):
+            if encoded := _collect(self._cache(tower), keys, output):
                 return encoded
             fill()
-        if encoded := _collect(self._cache(tower), keys):
+        if encoded := _collect(self._cache(tower), keys, output):
             return encoded
         raise InputError(
             f"The feature cache {self._root} keeps losing what is written to it. Check that nothing is "
@@ -135,8 +144,8 @@ class Encoder:
                 if cache.inexact:  # As another process has found.
                     raise TooCoarseError
                 keys, seen_as, loss, inputs = zip(*batch, strict=True)
-                vectors = run(list(inputs))
-                yield make_entries(np.array(keys, KEY), np.array(seen_as, KEY), np.array(loss, "f4"), vectors)
+                found = run(list(inputs))
+                yield make_entries(np.array(keys, KEY), np.array(seen_as, KEY), np.array(loss, "f4"), *found)
                 advance(len(batch))
 
         coarse = False
@@ -172,21 +181,22 @@ class Encoder:
 
 
 def _name(tower: Tower) -> str:
-    return f"{f'image-{RENDERING}' if isinstance(tower, ImageTower) else 'text'}-{tower.digest[:32]}"
+    side = f"image-{RENDERING}" if isinstance(tower, ImageTower) else "text"
+    return f"{side}-{key_of(f'{tower.digest} {POOLING}'.encode()).decode()}"
 
 
 def _text_keys(texts: Sequence[str]) -> Keys:
     return np.array([key_of(text.encode(errors="surrogatepass")) for text in texts], KEY)
 
 
-def _collect(cache: TowerCache, keys: Keys) -> Encoded | None:
+def _collect(cache: TowerCache, keys: Keys, output: Output = "vector") -> Encoded | None:
     """None if the cache lacks any of them. At most one shard is in memory at a time."""
     wanted, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     seen_as, loss = np.zeros(len(wanted), KEY), np.zeros(len(wanted), np.float32)
     matrix = None
     for places, entries in cache.find(wanted):
-        matrix = matrix or Matrix(len(keys), entries["vector"].shape[1], cache.folder)
-        matrix.put(first[places], entries["vector"])
+        matrix = matrix or Matrix(len(keys), entries[output].shape[1], cache.folder)
+        matrix.put(first[places], entries[output])
         seen_as[places], loss[places] = entries["seen_as"], entries["loss"]
     if matrix is None or (seen_as == b"").any():
         return None

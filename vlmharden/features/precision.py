@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlmharden.checkpoint.towers import Tower
 from vlmharden.compute import FastLinearLayers
+from vlmharden.models.layers import pooling_layers
 
 Precision = Literal["auto", "float32", "reduced"]
 
@@ -42,16 +43,20 @@ class Runner:
         self._batches = 0
 
     @torch.inference_mode()
-    def __call__(self, inputs: list[Any]) -> NDArray[np.float32]:
-        if self._dtype is None:
-            return self._exact(inputs).numpy()
+    def __call__(self, inputs: list[Any]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The features, and the pooled inner layers."""
+        with pooling_layers(self._tower, inputs) as pooled:
+            features = self._exact(inputs) if self._dtype is None else self._reduced(inputs)
+        return features.numpy(), pooled().numpy()
+
+    def _reduced(self, inputs: list[Any]) -> Tensor:
         with torch.autocast(self._device.type, self._dtype):
             features: Tensor = self._tower.backbone(inputs).float().cpu()
         due = self._batches % CHECK_EVERY == 0
         self._batches += 1
         if not features.isfinite().all() or (due and not self._agree(features, self._exact(inputs))):
             raise TooCoarseError
-        return features.numpy()
+        return features
 
     def _exact(self, inputs: list[Any]) -> Tensor:
         with FastLinearLayers():

@@ -1,79 +1,130 @@
-"""The limits on linkage, under each threat."""
+"""The limits on linkage: what a release may add to that with no release, at every level of knowledge."""
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from vlmharden.gate import rules
+from vlmharden.gate.levels import TITLE, Attacks, Level, own_level
 from vlmharden.gate.rules import Result
 from vlmharden.gate.settings import GateSettings
-from vlmharden.gate.threats import ON_BACKBONES, ON_OUTPUTS, WITH_OUTSIDE_ENCODER, Attacker
-from vlmharden.report.schema import Check, Stage
+from vlmharden.measure.resampling import Draws
+from vlmharden.report.schema import Check, Counts, Stage, Threat
+
+ALWAYS_ALLOWED = 0.05
+"""The share of the most that the original adds at any level, which a release may add at every level."""
+_WORLDS: tuple[Stage, ...] = ("no_release", "before", "after")
 
 
-def on_outputs(
-    gate: GateSettings, cohort: str, results: Sequence[Result], pool: int | None
+def linkage_checks(
+    gate: GateSettings, cohort: str, counts: Counts, results: Sequence[Result], threat: Threat, *, hard: bool
 ) -> Iterator[Check]:
-    """Every attacker after, against the best of them before. A `pool` of None means hard negatives."""
-    befores = [result for attacker in ON_OUTPUTS for result in _made(attacker, results, "before", pool)]
-    for attacker in ON_OUTPUTS:
-        afters = _made(attacker, results, "after", pool)
-        if not (afters and _made(attacker, results, "before", pool)):
-            audit = attacker.audit if pool else attacker.hard_audit or attacker.audit
-            yield rules.unmeasured(_name(attacker, pool), cohort, audit)
-            continue
-        yield from _too_weak(gate, attacker, pool, afters)
-        best = max(befores, key=lambda result: result.figure.value)
-        for after in afters:
-            name = _name(attacker, pool, after)
-            yield from rules.reduced_or_under(name, best, after, gate.min_reduction, gate.max_recall)
-
-
-def on_weights(
-    gate: GateSettings, cohort: str, results: Sequence[Result], pool: int | None
-) -> Iterator[Check]:
-    """The shipped text tower adds nothing to what anyone can bring, or the owner's absolute limit holds."""
-    refits = _made(ON_BACKBONES, results, "after", pool)
-    outside = max(
-        _made(WITH_OUTSIDE_ENCODER, results, "after", pool), key=lambda r: r.figure.value, default=None
-    )
-    if not (refits and outside):
-        yield rules.unmeasured(_name(ON_BACKBONES, pool), cohort, ON_BACKBONES.audit)
+    """`results` are the cohort's figures, with and without an interval."""
+    attacks = Attacks.among((result.figure for result in results), counts, gate, threat, hard=hard)
+    where = "among hard negatives" if hard else f"pool of {attacks.pool:,}"
+    levels = [level for level in attacks.levels if level.known >= gate.least_known]
+    if gaps := _not_measured(attacks, levels, threat, hard):
+        yield rules.undecided(TITLE + where, cohort, gaps)
         return
-    yield from _too_weak(gate, ON_BACKBONES, pool, refits)
-    for refit in refits:
-        name = _name(ON_BACKBONES, pool, refit)
-        ways = [rules.gains_nothing(name, outside, refit)]
-        if gate.max_weights_recall is not None:
-            ways.append(rules.at_most(name, refit, gate.max_weights_recall))
-        yield min(ways, key=lambda check: ("pass", "inconclusive", "fail").index(check.outcome))
+    yield from (
+        rules.undecided(TITLE + where, cohort, reason) for reason in _doubts(gate, attacks, levels[-1])
+    )
+
+    result_of = {id(result.figure): result for result in results}
+    worlds = {
+        level: [strongest([result_of[id(f)] for f in attacks.at(stage, level)]) for stage in _WORLDS]
+        for level in levels
+    }
+    if gate.min_reduction is not None:
+        added = [
+            (before.figure.value - floor.figure.value, before.draws - floor.draws)
+            for floor, before, _ in worlds.values()
+        ]
+        most = max(added, key=lambda each: each[0])
+        # Stricter than 95%, since the best of several levels is often a little above zero by luck alone.
+        adds = np.quantile(most[1].low, 0.001) > 0
+        for level, (floor, before, after) in worlds.items():
+            check = adds_little(
+                f"{TITLE}{_named(level)}, {where}", floor, before, after, most, gate.min_reduction
+            )
+            if adds or check.outcome == "fail":
+                yield check
+        if not adds and gate.max_recall is None:
+            reason = (
+                "the original was not shown to add any linkage, which is also how a misread model looks, "
+                "so only gate.max_recall can give a pass"
+            )
+            yield rules.undecided(TITLE + where, cohort, reason)
+    if gate.max_recall is not None:
+        yield rules.at_most(f"{TITLE}{_named(levels[-1])}, {where}", worlds[levels[-1]][2], gate.max_recall)
 
 
-def _too_weak(
-    gate: GateSettings, attacker: Attacker, pool: int | None, results: Sequence[Result]
-) -> Iterator[Check]:
-    """Held-out pairs are used where training pairs mislead, so they must be enough on their own."""
+def strongest(results: Sequence[Result]) -> Result:
+    """The highest figure, with draws that allow for its having been picked for that.
+
+    The upper draws are the highest of any. The lower ones are its own, less twice the bootstrap's estimate
+    of the luck in picking: that estimate is about half the truth where attackers are equally strong.
+    """
+    best = max(results, key=lambda result: result.figure.value)
+    low, high = (np.max([getattr(each.draws, end) for each in results], axis=0) for end in ("low", "high"))
+    return Result(best.figure, Draws(best.draws.low - 2 * (low - best.draws.low).mean(), high))
+
+
+def adds_little(
+    name: str, floor: Result, before: Result, after: Result, most: tuple[float, Draws], reduction: float
+) -> Check:
+    """The release adds at most a share of what the original adds here, or a little of the `most`."""
+    kept = 1 - reduction
+    share = min(ALWAYS_ALLOWED, kept)
+    allowed = max(kept * (before.figure.value - floor.figure.value), share * most[0])
+    # The floor enters once, so that its uncertainty is not counted on both sides.
+    ceilings = (floor.draws * reduction + before.draws * kept, floor.draws + most[1] * share)
+    ceiling = Draws(*(np.maximum(*(getattr(each, end) for each in ceilings)) for end in ("low", "high")))
+    excess = after.draws - ceiling
+    added = Draws(excess.low + allowed, excess.high + allowed)
+    return rules.decide(name, after, "max_added", allowed, after.figure.value - floor.figure.value, added)
+
+
+def _not_measured(attacks: Attacks, levels: Sequence[Level], threat: Threat, hard: bool) -> str | None:
+    """Why there is nothing to judge, if so."""
+    for stage in _WORLDS:
+        access = "public" if stage == "no_release" else threat
+        if not any(f.stage == stage and f.params.get("input") == access for f in attacks.figures):
+            world = {"no_release": "with no release", "before": "on the original", "after": "on the release"}
+            return f"no attacker ran {world[stage]}" + ("; hard negatives need labels" if hard else "")
+    if not levels:
+        return f"gate.least_known leaves out every level: the most known pairs were {attacks.most_known:,}"
+    if not all(attacks.at(stage, level) for stage in _WORLDS for level in levels):
+        return "a level of knowledge was not measured in all three worlds"
+    return None
+
+
+def _doubts(gate: GateSettings, attacks: Attacks, top: Level) -> Iterator[str]:
+    """Why the attack on the release may be weaker than a real one."""
+    ran = {
+        stage: {(f.audit, frozenset(f.params.items())) for f in attacks.figures if f.stage == stage}
+        for stage in _WORLDS
+    }
+    for audit in sorted({each[0] for each in ran["before"] - ran["after"]}):
+        yield f"the audit {audit} attacked the original and not the release"
+    linked = max(figure.value for figure in attacks.at("after", top))
+    for audit in sorted({f.audit for f in attacks.doubtful if f.stage == "after" and f.value > linked}):
+        yield f"the audit {audit} links more than any attacker, but gives no interval or no pool"
+
+    # Held-out pairs are used where training pairs mislead, so they must be enough on their own.
     for pairs, least, remedy in (
         (None, gate.min_known, "add training studies"),
         ("held-out", gate.min_known // 2, "hold out more patients"),
     ):
-        params = [result.figure.params for result in results if result.figure.params.get("pairs") == pairs]
-        known = max((int(each["known"]) for each in params if "known" in each), default=least)
-        if known < least:
-            reason = (
-                f"the attacker knew only {known:,} {pairs or 'training'} pairs, and gate.min_known asks for "
-                f"{least:,}: {remedy}, or raise refit.known"
+        levels = (
+            own_level(f) for f in attacks.figures if f.stage == "after" and f.params.get("pairs") == pairs
+        )
+        if (known := max((level.known for level in levels if level), default=least)) < least:
+            yield (
+                f"the attackers knew only {known:,} {pairs or 'training'} pairs, and gate.min_known asks for "
+                f"{least:,}: {remedy}"
             )
-            name, cohort = _name(attacker, pool), results[0].figure.cohort
-            yield Check(name=name, cohort=cohort, kind="measured", outcome="inconclusive", reason=reason)
 
 
-def _made(attacker: Attacker, results: Sequence[Result], stage: Stage, pool: int | None) -> list[Result]:
-    return [
-        result for result in results if result.figure.stage == stage and attacker.made(result.figure, pool)
-    ]
-
-
-def _name(attacker: Attacker, pool: int | None, result: Result | None = None) -> str:
-    params = result.figure.params if result else {}
-    pairs = f" with {params['known']:,} {params.get('pairs', 'training')} pairs" if "known" in params else ""
-    where = "among hard negatives" if pool is None else f"pool of {pool:,}"
-    return f"Recall@1, {attacker.title}{pairs}, {where}"
+def _named(level: Level) -> str:
+    return f"{level.known:,} known pairs" + (" and attributes" if level.attributes else "")

@@ -16,7 +16,7 @@ from vlmharden.report.schema import Check, Figure, Verdict
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """A figure of the report, with the resamples that pair it with another."""
+    """A figure of the report, with the resamples that pair it with another. Without evidence they are NaN."""
 
     figure: Figure
     draws: Draws
@@ -39,26 +39,21 @@ class Result:
 
 
 def at_most(name: str, after: Result, limit: float) -> Check:
-    return _decide(name, after, "max", limit, after.figure.value, after.draws)
+    return decide(name, after, "max", limit, after.figure.value, after.draws)
 
 
 def at_least(name: str, after: Result, limit: float) -> Check:
-    return _decide(name, after, "min", limit, after.figure.value, after.draws)
+    return decide(name, after, "min", limit, after.figure.value, after.draws)
 
 
 def loses_at_most(name: str, before: Result, after: Result, limit: float) -> Check:
     unchanged = before.basis is not None and before.basis == after.basis
     loss = Draws(np.zeros(1), np.zeros(1)) if unchanged else before.draws - after.draws
-    return _decide(name, after, "max_loss", limit, before.figure.value - after.figure.value, loss)
+    return decide(name, after, "max_loss", limit, before.figure.value - after.figure.value, loss)
 
 
-def gains_nothing(name: str, reference: Result, result: Result) -> Check:
-    gain = result.figure.value - reference.figure.value
-    return _decide(name, result, "max_gain", 0, gain, result.draws - reference.draws)
-
-
-def unmeasured(name: str, cohort: str, audit: str) -> Check:
-    reason = f"the audit {audit} did not measure it, with an interval, before and after"
+def undecided(name: str, cohort: str, reason: str) -> Check:
+    """A limit that could not be judged."""
     return Check(name=name, cohort=cohort, kind="measured", outcome="inconclusive", reason=reason)
 
 
@@ -80,7 +75,7 @@ def falls_by(name: str, before: Result, after: Result, limit: float) -> Check:
     excess_before = Draws(before.draws.low - before.chance, before.draws.high - before.chance)
     excess_after = Draws(after.draws.low - after.chance, after.draws.high - after.chance)
     kept = 1 - limit
-    low, high = (excess_after - Draws(kept * excess_before.low, kept * excess_before.high)).interval()
+    low, high = (excess_after - excess_before * kept).interval()
     check = Check(name=name, cohort=after.figure.cohort, kind="min_reduction", limit=limit, outcome="fail")
     if not before.above_chance:
         if low > 0:
@@ -102,10 +97,10 @@ def falls_by(name: str, before: Result, after: Result, limit: float) -> Check:
     )
 
 
-def _decide(
+def decide(
     name: str,
     after: Result,
-    kind: Literal["max", "min", "max_loss", "max_gain"],
+    kind: Literal["max", "min", "max_loss", "max_added"],
     limit: float,
     value: float,
     draws: Draws,

@@ -1,6 +1,6 @@
 """The `[gate]` section. Rates and AUROCs are fractions: one AUROC point is 0.01."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -44,30 +44,54 @@ class GateSettings(Options):
 
     threat: Literal["outputs", "weights"] = "outputs"
     """Whose attack decides the verdict: someone who can query the model, or someone who holds its weights."""
-    pool: int = Field(1000, ge=2)
+    pool: int = Field(1000, ge=2, le=10_000)
     """The random pool in which linkage is judged, or the full pool if that is smaller."""
-    min_reduction: Reduction = 0.5
-    """The share of Recall@1 above chance that must go. `false` needs `max_recall`."""
+    min_reduction: Reduction = 0.75
+    """The share of the original's added linkage that must go, at every level. `false` needs `max_recall`."""
     max_recall: Share = None
-    """An absolute limit on Recall@1. Only this can pass a model that was at chance to begin with."""
-    max_weights_recall: Share = None
-    """Under `weights`, a Recall@1 below which refitting on the backbones is accepted even if it gains."""
+    """A limit on the strongest attacker's Recall@1. Only this can pass an original that adds nothing."""
+    least_known: int = Field(0, ge=0)
+    """Leaves out the levels with fewer known pairs, for an owner who grants that attackers have this many."""
     min_known: int = Field(500, ge=20)
-    """With fewer known pairs, or under half as many held-out ones, `refit` is too weak to give a pass."""
+    """With fewer known pairs, or under half as many held-out ones, attackers are too weak for a pass."""
+    attributes: bool = True
+    """Whether attackers also know the cohort's sex, age and view. Off only if no shared data have them."""
+    age_band: int = Field(1, ge=1)
+    """How many years of age the shared data cannot tell apart."""
     hard_negatives: bool = True
     """Whether linkage is also judged among reports with the same findings. Needs labels."""
-    max_probe_loss: Share = 0.01
-    """The linear probe's greatest loss of AUROC, or `false`."""
+    max_probe_loss: Share = 0.03
+    """The linear probe's greatest loss of AUROC, or `false`. It reads what the threat hands out."""
     max_zero_shot_loss: Share = 0.02
-    """The greatest loss of zero-shot AUROC, or `false`."""
-    max_text_loss: Share = 0.2
-    """The greatest loss of text AUROC, or `false`. It stops a head that ignores reports altogether."""
+    """The greatest loss of zero-shot AUROC, with both prompts or the positive one alone, or `false`."""
+    max_top1_loss: Share = 0.05
+    """The greatest loss of accuracy of a softmax over the positive prompts, or `false`."""
+    max_text_loss: Share = 0.05
+    """The greatest loss of text AUROC, or `false`. It stops a head that ignores reports."""
     max_epsilon: float = Field(1.0, ge=0)
     """The greatest epsilon of all the release's mitigations together."""
     max_delta: float = Field(1e-5, gt=0, lt=1)
     """The greatest delta at which that epsilon may be stated."""
     limits: tuple[Limit, ...] = ()
     """Further limits, on any audit."""
+
+    def hard_pool(self, n_studies: int) -> int:
+        """How many of the pool's reports are the hard negatives: the quarter with the nearest findings."""
+        return max(min(self.pool, n_studies) // 4, 2)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, values: Any) -> Any:
+        """Settings stored by 0.1.0. The stricter of two limits stays, and a limit switched off stays off."""
+        if not isinstance(values, dict):
+            return values
+        values = dict(values)
+        limits = [values.pop("max_weights_recall", None), values.get("max_recall")]
+        if values.get("threat") == "weights" and (given := [x for x in limits if type(x) in (int, float)]):
+            values["max_recall"] = min(given)
+        if values.get("max_zero_shot_loss") is False:
+            values.setdefault("max_top1_loss", False)
+        return values
 
     @model_validator(mode="after")
     def _limits_linkage(self) -> Self:

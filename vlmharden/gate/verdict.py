@@ -1,77 +1,97 @@
 """Holds a release's figures against the owner's limits."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import get_args
 
-from vlmharden.gate import linkage, rules
+from vlmharden.gate import rules
+from vlmharden.gate.linkage import linkage_checks
 from vlmharden.gate.rules import Result
 from vlmharden.gate.settings import GateSettings, Limit
-from vlmharden.report.schema import TEST, Check, Privacy, Threat, Verdict
+from vlmharden.report.schema import TEST, Check, Counts, Privacy, Scalars, Threat, Verdict
 
 
 def judge(
     gate: GateSettings,
     results: Sequence[Result],
-    studies: Mapping[str, int],
+    cohorts: Mapping[str, Counts],
     privacy: Privacy,
     controls: Sequence[str] = (),
 ) -> list[Check]:
-    """`studies` gives the size of the full pool of every cohort that had to be audited."""
+    """Every limit, under both threats, on each of `cohorts`: all that had to be audited."""
     checks: list[Check] = []
-    for cohort, n_studies in studies.items():
+    for cohort, counts in cohorts.items():
         own = [result for result in results if result.figure.cohort == cohort]
-        pools = [min(gate.pool, n_studies), *([None] if gate.hard_negatives else [])]
-        checks += [check for pool in pools for check in linkage.on_outputs(gate, cohort, own, pool)]
+        for threat in get_args(Threat):
+            found = [
+                check
+                for hard in (False, True)[: 1 + gate.hard_negatives]
+                for check in linkage_checks(gate, cohort, counts, own, threat, hard=hard)
+            ]
+            if cohort == TEST:
+                params: Scalars = {} if threat == gate.threat else {"input": threat}
+                found += _utility("Probe AUROC", "probe-auroc", gate.max_probe_loss, own, params)
+            checks += [check.model_copy(update={"threat": threat}) for check in found]
         if cohort == TEST:
-            checks += _utility(gate, own)
+            for name, metric, loss in (
+                ("Zero-shot AUROC", "zero-shot-auroc", gate.max_zero_shot_loss),
+                ("Positive prompt AUROC", "positive-prompt-auroc", gate.max_zero_shot_loss),
+                ("Zero-shot top-1", "zero-shot-top1", gate.max_top1_loss),
+                ("Text AUROC", "text-auroc", gate.max_text_loss),
+            ):
+                checks += _utility(name, metric, loss, own, {})
         for limit in gate.limits:
             checks += _limit(f"{limit.audit} {limit.metric}", limit, cohort, own)
-        weights = (check for pool in pools for check in linkage.on_weights(gate, cohort, own, pool))
-        checks += [check.model_copy(update={"threat": "weights"}) for check in weights]
     checks += _privacy(gate, privacy)
     reason = "a control is for comparison only"
     return checks + [Check(name=name, kind="control", outcome="fail", reason=reason) for name in controls]
 
 
 def verdict_of(checks: Sequence[Check], problems: Sequence[str], threat: Threat) -> Verdict:
-    """Whoever has the weights has the outputs too."""
-    outcomes = {check.outcome for check in checks if threat == "weights" or check.threat == "outputs"}
+    outcomes = {check.outcome for check in checks if check.threat in (None, threat)}
     if "fail" in outcomes:
         return "fail"
     return "pass" if outcomes == {"pass"} and not problems else "inconclusive"
 
 
-def _utility(gate: GateSettings, results: Sequence[Result]) -> Iterator[Check]:
-    for name, metric, loss in (
-        ("Probe AUROC", "probe-auroc", gate.max_probe_loss),
-        ("Zero-shot AUROC", "zero-shot-auroc", gate.max_zero_shot_loss),
-        ("Text AUROC", "text-auroc", gate.max_text_loss),
-    ):
-        if loss is not None:
-            yield from _limit(name, Limit(audit="utility", metric=metric, max_loss=loss), TEST, results)
+def _utility(
+    name: str, metric: str, loss: float | None, results: Sequence[Result], params: Scalars
+) -> Iterator[Check]:
+    """The limit holds for every audit that measures this."""
+    if loss is None:
+        return
+    found = [r for r in results if (r.figure.metric, r.figure.params) == (metric, params)]
+    for audit in dict.fromkeys(result.figure.audit for result in found):
+        limit = Limit(audit=audit, metric=metric, params=params, max_loss=loss)
+        yield from (check.model_copy(update={"name": name}) for check in _limit(name, limit, TEST, found))
+    if not found:
+        yield rules.undecided(name, TEST, f"no audit measured {metric}")
 
 
 def _limit(title: str, limit: Limit, cohort: str, results: Sequence[Result]) -> Iterator[Check]:
-    named = [r for r in results if (r.figure.audit, r.figure.metric) == (limit.audit, limit.metric)]
+    named = [
+        r
+        for r in results
+        if (r.figure.audit, r.figure.metric) == (limit.audit, limit.metric) and r.figure.stage != "no_release"
+    ]
     exact = [r for r in named if r.figure.params == limit.params]
     selected = exact or [r for r in named if limit.params.items() <= r.figure.params.items()]
     # Going by both stages catches a figure that vanished after the mitigation.
     every = {tuple(sorted(r.figure.params.items())): r.figure.params for r in selected} or {(): limit.params}
     for params in every.values():
         name = ", ".join([title, *(f"{key} {value}" for key, value in params.items())])
-        stages = {r.figure.stage: r for r in selected if r.figure.params == params}
+        stages = {r.figure.stage: r for r in selected if r.figure.params == params and r.figure.queries}
         if len(stages) == 2:
             yield from _bounds(name, limit, stages["before"], stages["after"])
         else:
-            yield rules.unmeasured(name, cohort, limit.audit)
+            reason = f"the audit {limit.audit} did not measure it, with an interval, before and after"
+            yield rules.undecided(name, cohort, reason)
 
 
 def _bounds(name: str, limit: Limit, before: Result, after: Result) -> Iterator[Check]:
     least, greatest = after.bounds
     if max(limit.max or 0, limit.max_loss or 0) >= greatest or (limit.min is not None and limit.min <= least):
         reason = "the limit could never be broken; give it as a fraction, such as 0.01 for 1%"
-        yield Check(
-            name=name, cohort=after.figure.cohort, kind="measured", outcome="inconclusive", reason=reason
-        )
+        yield rules.undecided(name, after.figure.cohort, reason)
         return
     yield from rules.reduced_or_under(name, before, after, limit.min_reduction, limit.max)
     if limit.min is not None:

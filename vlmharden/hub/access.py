@@ -13,7 +13,7 @@ Gate = Literal["manual", "auto"]
 NEEDS_WEIGHTS_PASS = (
     "A public repository, gated or not, hands out the weights, so it needs a pass under the `weights` threat."
 )
-HOW_TO_PASS = "--mitigation dp-findings-head --mitigation findings-tower --set gate.threat=weights"
+HOW_TO_PASS = "--set gate.threat=weights"
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,11 @@ def check_verdict(manifest: Manifest, access: Access) -> None:
         raise InputError(
             f"The verdict on this release is '{manifest.verdict or 'none'}', and only a pass is pushed. "
             "Its card says which limits were not met."
+        )
+    if access.public and manifest.outdated:
+        raise InputError(
+            "This release was judged by vlmharden 0.1.0, whose pass under `weights` overlooked what the "
+            "image tower links. Release again to go public, or leave out --public."
         )
     if not manifest.passed(public=access.public):
         raise InputError(

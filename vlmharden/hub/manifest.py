@@ -25,6 +25,7 @@ _SEALED = re.compile(re.escape(_SEAL).replace(b"%b", b"([0-9a-f]{64})") + rb"\Z"
 class Manifest(BaseModel):
     """The fields of `privacy-report.json` that publishing depends on. Later versions may add others."""
 
+    schema_version: int = Field(alias="schema")
     verdict: str | None
     verdicts: dict[str, str]
     source_repo: str | None = Field(validation_alias=AliasPath("source", "repo_id"))
@@ -39,9 +40,15 @@ class Manifest(BaseModel):
         except ValidationError:
             return None
 
+    @property
+    def outdated(self) -> bool:
+        """Schema 1 did not judge what a release adds."""
+        return self.schema_version < 2
+
     def passed(self, *, public: bool) -> bool:
         """Going public hands out the weights."""
-        return self.verdict == "pass" and (not public or self.verdicts.get("weights") == "pass")
+        with_weights = self.verdicts.get("weights") == "pass" and not self.outdated
+        return self.verdict == "pass" and (not public or with_weights)
 
 
 def write_sealed(report: Report, folder: Path, *, card: str, page: str) -> Report:

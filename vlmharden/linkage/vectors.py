@@ -37,3 +37,22 @@ def map_rows(function: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
     first, place = distinct_rows(vectors)
     chunks = torch.from_numpy(first).split(ROWS_AT_ONCE)
     return torch.cat([function(vectors[chunk]) for chunk in chunks])[place]
+
+
+class RowCache:
+    """Vectors for the rows of one split, each worked out when it is first asked for."""
+
+    def __init__(self, n_rows: int) -> None:
+        self._place = np.full(n_rows, -1)
+        self._vectors: Tensor | None = None
+
+    def get(self, rows: Indices, compute: Callable[[Indices], Tensor], *, everything: bool = False) -> Tensor:
+        """`compute` is given the missing rows in order, or with `everything` all rows at once."""
+        missing = np.flatnonzero(self._place < 0) if everything else np.unique(rows[self._place[rows] < 0])
+        if self._vectors is None:
+            missing = missing if len(missing) else np.arange(1)  # Only a vector can tell the width.
+            self._vectors = compute(missing)
+        elif len(missing):
+            self._vectors = torch.cat([self._vectors, compute(missing)])
+        self._place[missing] = np.arange(len(self._vectors) - len(missing), len(self._vectors))
+        return self._vectors[self._place[rows]]

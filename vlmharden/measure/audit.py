@@ -1,9 +1,9 @@
 """The plugin kind that measures."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +12,9 @@ from vlmharden.measure.measurement import Measurement
 from vlmharden.measure.pairs import Pairs
 from vlmharden.plugin import Plugin
 from vlmharden.settings import Settings
+
+if TYPE_CHECKING:
+    from vlmharden.evaluate.attacker import Attacker
 
 Value = TypeVar("Value")
 
@@ -29,6 +32,10 @@ class AuditContext:
     """Whether a verdict will rest on the measurements."""
     note: Callable[[str], None]
     """Puts a sentence into the report, such as what was left out. Never give it ids or report text."""
+    public_text: Mapping[str, Callable[[Sequence[str]], Tensor]] = field(default_factory=dict)
+    """Each public text encoder, by its name in `Side.public`."""
+    attackers: Sequence["Attacker"] = ()
+    """Those that `strongest` chooses among."""
     memory: dict[Hashable, Any] = field(default_factory=dict)
     """Shared by every audit of this cohort, at both stages. See `once`."""
 
@@ -62,6 +69,12 @@ class Audit(Plugin):
 
     default: ClassVar[bool] = True
     """Whether it runs when the user names no audits."""
+    attacks: ClassVar[bool] = False
+    """Whether it runs attackers, as `strongest` does. The public encoders are loaded only if one does."""
+
+    def text_encoders(self) -> Sequence[str]:
+        """Hub ids or folders of public text encoders that it adds to every world."""
+        return ()
 
     @abstractmethod
     def run(self, context: AuditContext) -> Iterable[Measurement]:

@@ -1,7 +1,7 @@
 """One split of a cohort as one checkpoint sees it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -10,6 +10,9 @@ from vlmharden.cohort.records import Indices, Records
 from vlmharden.errors import NotApplicable
 from vlmharden.linkage.ranking import Rings, Rivals, count_rivals
 from vlmharden.linkage.vectors import map_rows, unit
+
+Reader = Callable[[Indices], Tensor]
+"""Gives one vector for each of those rows, and embeds no others."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,10 @@ class Side:
     backbone_identity: str | None = None
     mapper: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] = map_rows
     """Runs the head on all rows."""
+    layers: Reader | None = None
+    """The backbone's inner layers, pooled."""
+    public: Mapping[str, Reader] = field(default_factory=dict)
+    """The features of each public encoder of this side, by its name."""
 
     @cached_property
     def features(self) -> Tensor:
@@ -42,7 +49,15 @@ class Side:
         return self.embeddings[rows] if self.head is None else map_rows(self.head, self.features[rows])
 
     def take(self, rows: Indices) -> "Side":
-        return replace(self, load=lambda: (self.embeddings if self.head is None else self.features)[rows])
+        def within(read: Reader) -> Reader:
+            return lambda some: read(rows[some])
+
+        return replace(
+            self,
+            load=lambda: (self.embeddings if self.head is None else self.features)[rows],
+            layers=self.layers and within(self.layers),
+            public={name: within(read) for name, read in self.public.items()},
+        )
 
 
 @dataclass(frozen=True, eq=False)

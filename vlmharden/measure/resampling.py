@@ -31,6 +31,13 @@ class Draws:
             float(np.quantile(self.high, 1 - TAIL, method="higher")),
         )
 
+    def __add__(self, other: "Draws") -> "Draws":
+        return Draws(self.low + other.low, self.high + other.high)
+
+    def __mul__(self, factor: float) -> "Draws":
+        """`factor` must not be negative."""
+        return Draws(self.low * factor, self.high * factor)
+
     def __sub__(self, other: "Draws") -> "Draws":
         return Draws(self.low - other.high, self.high - other.low)
 

@@ -1,6 +1,5 @@
 """`comparison.json`, and its table and plot."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -45,8 +44,10 @@ class Comparison(Record):
         return cls.model_validate_json(Path(path).read_bytes())
 
     def rows(self) -> list[list[str]]:
-        """The original, then each candidate, under `HEADER`."""
-        rows = [["original", "", *_cells(self.candidates[0].report, "before"), "", ""]]
+        """No release and the original, then each candidate, under `HEADER`."""
+        floor = self.candidates[0].report.linkage[TEST].no_release
+        rows = [["no release", "", "", percent(floor.value), *[""] * (len(HEADER) - 4)]] if floor else []
+        rows += [["original", "", *_cells(self.candidates[0].report, "before"), "", ""]]
         for entry in self.candidates:
             privacy, verdicts = entry.report.privacy, entry.report.verdicts
             epsilon = "none" if privacy is None or privacy.epsilon is None else f"{privacy.epsilon:.3g}"
@@ -85,20 +86,26 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
     record.write_text(comparison.model_dump_json(indent=1), "utf-8")
 
 
-def _find(report: Report, audit: str, metric: str, stage: Stage, **params: object) -> Figure | None:
-    with suppress(KeyError):
-        return report.find(audit, metric, stage, TEST, **params)
-    return None
+def _find(
+    report: Report, metric: str, stage: Stage, search: str | None = None, **params: object
+) -> Figure | None:
+    wanted = (metric, stage, TEST, params, search)
+    found = (
+        f
+        for f in report.measurements
+        if (f.metric, f.stage, f.cohort, f.params, f.details.get("search")) == wanted
+    )
+    return next(found, None)
 
 
 def _cells(report: Report, stage: Stage) -> list[str]:
     linkage = report.linkage[TEST]
     strongest = getattr(linkage, stage)
     figures = [
-        _find(report, "retrieval", "recall@1", stage, pool=strongest and strongest.params["pool"]),
+        _find(report, "recall@1", stage, "cosine", pool=strongest and strongest.params["pool"]),
         strongest,
         linkage.with_weights if stage == "after" else None,
-        *(_find(report, "utility", metric, stage) for metric in _UTILITY),
+        *(_find(report, metric, stage) for metric in _UTILITY),
     ]
     return [percent(figure.value) if figure else "" for figure in figures]
 
@@ -108,12 +115,12 @@ def _plots(comparison: Comparison) -> list[Plot]:
     models: list[tuple[str, Report, Stage]] = [("original", comparison.candidates[0].report, "before")]
     models += [(entry.name, entry.report, "after") for entry in comparison.candidates]
     linkages = [getattr(report.linkage[TEST], stage) for _, report, stage in models]
-    y = Axis.of_shares("Strongest output attacker's Recall@1", (Span.of(f).high for f in linkages if f))
+    y = Axis.of_shares("Strongest attacker's Recall@1", (Span.of(f).high for f in linkages if f))
     plots = []
     for metric, title in _UTILITY.items():
         series = []
         for number, ((name, report, stage), linkage) in enumerate(zip(models, linkages, strict=True)):
-            utility = _find(report, "utility", metric, stage)
+            utility = _find(report, metric, stage)
             points = [(Span.of(utility), Span.of(linkage))] if utility and linkage else []
             colour = PALETTE[(number - 1) % len(PALETTE)] if number else "black"
             series.append(Series(name, points, colour, SHAPES[number % len(SHAPES)], dashed=not number))

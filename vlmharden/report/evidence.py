@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from vlmharden.gate.threats import summarise
+from vlmharden.gate.levels import is_hard, own_level
 from vlmharden.report import figures, glossary, limits, wording
 from vlmharden.report.blocks import Block, Cell, Paragraph, Picture, Point, Points, Section, Table
 from vlmharden.report.charts import AFTER, BEFORE, NEUTRAL, SHAPES, Axis, Plot, Series, Span, Strip, StripRow
@@ -10,11 +10,29 @@ from vlmharden.report.figures import Pair, grouped
 from vlmharden.report.schema import Figure, Report
 
 Drawing = Callable[[Report, str, list[Pair]], Iterator[Block]]
+_FLOOR = "No release"
 
 
 def pictures(report: Report) -> Iterator[Section]:
-    rates = {c: [pair for pair in figures.pairs(report, c) if pair.is_rate] for c in report.linkage}
+    rates = {
+        cohort: [
+            pair for pair in figures.under_the_threat(report, figures.pairs(report, cohort)) if pair.is_rate
+        ]
+        for cohort in report.linkage
+    }
     drawings: list[tuple[str, Drawing, str]] = [
+        (
+            "What the release adds" if report.verdict else "What the model adds",
+            _levels,
+            "Whoever holds the images and the reports can link some with public tools alone. What counts is "
+            "how many more a model lets them link, whatever they already know. Lower is safer.",
+        ),
+        (
+            "Linkage against known pairs",
+            _known_pairs,
+            "An attacker with more true pairs learns more, with or without a model. "
+            "Limits apply only to the levels above.",
+        ),
         (
             "Linkage against pool size",
             _pool_sizes,
@@ -24,7 +42,13 @@ def pictures(report: Report) -> Iterator[Section]:
         (
             "Attacker by attacker",
             _attackers,
-            "The share of images that each attacker linked to their own report. Lower is safer.",
+            "The share of images that each attacker linked, with its most known pairs. Lower is safer.",
+        ),
+        (
+            "Whole patients",
+            _patient_sets,
+            "Shared data often show which images are of one patient, and which reports. Matching those sets "
+            "is easier than matching single studies. This is the share of patients linked. Lower is safer.",
         ),
         (
             "The surest links",
@@ -79,7 +103,9 @@ def all_limits(report: Report) -> Iterator[Section]:
     for (threat, decides), checks in grouped(
         report.checks, lambda c: (c.threat, limits.decides(report, c))
     ).items():
-        title = "For serving outputs" if threat == "outputs" else "Further limits, for handing out weights"
+        title = {"outputs": "For serving outputs", "weights": "For handing out weights", None: "For both"}[
+            threat
+        ]
         rows = [
             [
                 Cell(check.outcome, outcome=check.outcome),
@@ -97,19 +123,38 @@ def all_limits(report: Report) -> Iterator[Section]:
         yield Section("Every limit", [introduction, *tables])
 
 
+def _levels(report: Report, cohort: str, _rates: list[Pair]) -> Iterator[Block]:
+    levels = [
+        (wording.knowledge(e.known, e.attributes), Pair.of(e))
+        for e in report.linkage[cohort].levels
+        if e.before
+    ]
+    if len(levels) > 1:
+        title = f"Linked by the strongest attacker, among {figures.headline_pool(report, cohort):,} reports"
+        yield _strips(report, cohort, title, "The attacker has", levels)
+
+
+def _known_pairs(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
+    points = [pair for pair in rates if pair.last.metric == "recall@1-by-pairs" and _counts(pair, "known")]
+    if curves := _curves(points, "known", lambda _: "Strongest attacker"):
+        yield _picture(report, cohort, curves, "known", "Known pairs", "Images linked")
+
+
+def _patient_sets(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
+    if sets := [pair for pair in rates if pair.last.metric == "patient-set-recall@1"]:
+        yield _strips(report, cohort, "Patients linked", "Attacker", _named(sets, glossary.attack_name))
+
+
 def _pool_sizes(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
     """The attacker measured in the most pools is the simplest, so the strongest stands beside it."""
-    at_random = [pair for pair in _recalls(rates, "recall@1") if not glossary.is_hard(pair.last)]
+    at_random = [pair for pair in _recalls(rates, "recall@1") if not is_hard(pair.last)]
     attackers = _curves(at_random, "pool", glossary.attack_name)
     name, longest = max(attackers.items(), key=lambda item: len(item[1]), default=("", []))
     if not longest:
         return
-    curves = {name: longest}
-    pools = sorted({int(pair.last.params["pool"]) for pair in at_random})
-    found = (summarise(report.measurements, cohort, pool) for pool in pools)
-    strongest = [Pair(each.before, each.after) for each in found if each.before or each.after]
-    if strongest := [pair for pair in strongest if pair not in longest]:
-        curves["Strongest attacker on the outputs"] = strongest
+    curves, linkage = {name: longest}, report.linkage[cohort]
+    if linkage.before and (strongest := Pair(linkage.before, linkage.after)) not in longest:
+        curves["Strongest attacker"] = [strongest]
     yield _picture(report, cohort, curves, "pool", "Reports to choose from", "Images linked")
 
 
@@ -124,34 +169,46 @@ def _claims(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
 def _attackers(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
     pool = figures.headline_pool(report, cohort)
     recalls = [*_recalls(rates, "recall@1"), *_recalls(rates, "hard-recall@1")]
-    if at_random := [p for p in recalls if p.last.params["pool"] == pool and not glossary.is_hard(p.last)]:
+    most = {
+        pair.last.audit: level.known
+        for pair in recalls
+        if (level := own_level(pair.last)) and "pairs" not in pair.last.params
+    }
+    recalls = [pair for pair in recalls if own_level(pair.last) in (None, (most.get(pair.last.audit), False))]
+    if at_random := [p for p in recalls if p.last.params["pool"] == pool and not is_hard(p.last)]:
         title = f"Among {pool:,} reports drawn at random"
-        yield _strips(report, cohort, title, "Attacker", at_random, glossary.attack_name)
-        yield from _explained(report, [pair for pair in at_random if not glossary.gate_attacker(pair.last)])
-    hard = (pair for pair in recalls if glossary.is_hard(pair.last))
+        yield _strips(report, cohort, title, "Attacker", _named(at_random, glossary.attack_name))
+        yield from _explained(report, at_random)
+    hard = (pair for pair in recalls if is_hard(pair.last))
     for size, among in grouped(hard, lambda pair: pair.last.params["pool"]).items():
         title = f"Among {size:,} reports with the same or the nearest findings"
-        yield _strips(report, cohort, title, "Attacker", among, glossary.attack_name)
+        yield _strips(report, cohort, title, "Attacker", _named(among, glossary.attack_name))
 
 
 def _findings(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
     scored = (pair for pair in rates if pair.last.metric.endswith("auroc") and "label" in pair.last.params)
     for (audit, metric), labels in grouped(scored, lambda pair: (pair.last.audit, pair.last.metric)).items():
         title = glossary.SKILLS.get(metric, f"Audit {audit}: {metric}")
-        yield _strips(report, cohort, title, "Finding", labels, _described, from_zero=False)
+        yield _strips(report, cohort, title, "Finding", _named(labels, _described), from_zero=False)
 
 
 def _subgroups(report: Report, cohort: str, rates: list[Pair]) -> Iterator[Block]:
     groups = (pair for pair in rates if pair.last.metric == "recall@1" and "group" in pair.last.params)
     for audit, own in grouped(groups, lambda pair: pair.last.audit).items():
         pool = f" among {own[0].last.params['pool']:,} reports" if _counts(own[0], "pool") else ""
-        yield _strips(report, cohort, f"Images linked{pool} (audit {audit})", "Group", own, _described)
+        yield _strips(
+            report, cohort, f"Images linked{pool} (audit {audit})", "Group", _named(own, _described)
+        )
 
 
 def _explained(report: Report, shown: Sequence[Pair]) -> Iterator[Points]:
     told = {pair.last.audit: glossary.description(report, pair.last.audit) for pair in shown}
     if points := [Point(f"Audit {audit}:", text) for audit, text in told.items() if text]:
         yield Points(points)
+
+
+def _named(rates: Sequence[Pair], name: Callable[[Figure], str]) -> list[tuple[str, Pair]]:
+    return [(name(pair.last), pair) for pair in rates]
 
 
 def _described(figure: Figure) -> str:
@@ -184,21 +241,22 @@ def _picture(
     series = []
     for number, (name, curve) in enumerate(curves.items()):
         shape = SHAPES[number % len(SHAPES)]
-        for stage, colour in (("before", BEFORE), ("after", AFTER)):
-            if points := [(x(f), Span.of(f)) for pair in curve for f in pair.stages if f.stage == stage]:
-                title = f"{name}: {stage}" if report.verdict else name
+        for stage, colour in (("no_release", NEUTRAL), ("before", BEFORE), ("after", AFTER)):
+            if points := [(x(pair.last), Span.of(f)) for pair in curve if (f := getattr(pair, stage))]:
+                title = f"{name}: {stage.replace('_', ' ')}" if report.verdict or colour == NEUTRAL else name
                 series.append(
                     Series(title, points, colour, shape, dashed=stage == "before" and bool(report.verdict))
                 )
     first = next(iter(curves.values()))
     if guesses := [(x(pair.last), Span.exactly(pair.last.chance)) for pair in first if pair.last.chance]:
         series.append(Series("Guessing", guesses, NEUTRAL, None, dashed=True))
+    columns = _columns(report, [pair for curve in curves.values() for pair in curve])
     rows = [
-        [Cell(name), Cell(f"{pair.last.params[key]:,}"), *_cells(report, pair)]
+        [Cell(name), Cell(f"{pair.last.params[key]:,}"), *_cells(report, pair, columns)]
         for name, curve in curves.items()
         for pair in curve
     ]
-    header = ["Attacker", x_title, *_columns(report)]
+    header = ["Attacker", x_title, *columns]
     table = Table(_titled(report, cohort, y_title), header, rows, numeric=len(header) - 1)
     return Picture(Plot.against_counts(x_title, y_title, series), table)
 
@@ -208,46 +266,58 @@ def _strips(
     cohort: str,
     title: str,
     subject: str,
-    rates: Sequence[Pair],
-    name: Callable[[Figure], str],
+    named: Sequence[tuple[str, Pair]],
     *,
     from_zero: bool = True,
 ) -> Table:
+    """The dashed line is the figure with no release where there is one, and otherwise guessing."""
+    rates = [pair for _, pair in named]
     marks = [
         StripRow(
-            Span.of(p.before) if p.before else None, Span.of(p.after) if p.after else None, p.last.chance
+            Span.of(p.before) if p.before else None,
+            Span.of(p.after) if p.after else None,
+            p.no_release.value if p.no_release else p.last.chance,
         )
         for p in rates
     ]
     ends = [end for pair in rates for figure in pair.stages for end in Span.of(figure)]
     axis = Axis.of_shares("", [*ends, *(row.chance for row in marks if row.chance)], from_zero=from_zero)
-    rows = [[Cell(name(pair.last)), *_cells(report, pair)] for pair in rates]
-    columns = _columns(report)
+    columns = _columns(report, rates)
+    rows = [[Cell(name), *_cells(report, pair, columns)] for name, pair in named]
     return Table(_titled(report, cohort, title), [subject, *columns], rows, len(columns), Strip(axis, marks))
 
 
 def _listing(report: Report, cohort: str, listed: Sequence[Pair]) -> Table:
+    columns = _columns(report, listed)
     rows = [
         [
             Cell(pair.last.audit),
             Cell(pair.title()),
             Cell("" if pair.last.queries is None else f"{pair.last.queries:,}"),
-            *_cells(report, pair, ties=True),
+            *_cells(report, pair, columns, ties=True),
         ]
         for pair in listed
     ]
-    header = ["Audit", "Figure", "Cases", *_columns(report)]
+    header = ["Audit", "Figure", "Cases", *columns]
     return Table(f"On {wording.cohort_name(cohort)}", header, rows, numeric=len(header) - 2)
 
 
-def _columns(report: Report) -> list[str]:
-    return ["Guessing", *(["Before", "After"] if report.verdict else ["Measured"])]
+def _columns(report: Report, listed: Sequence[Pair]) -> list[str]:
+    floor = [_FLOOR] if any(pair.no_release for pair in listed) else []
+    return ["Guessing", *floor, *(["Before", "After"] if report.verdict else ["Measured"])]
 
 
-def _cells(report: Report, pair: Pair, *, ties: bool = False) -> list[Cell]:
-    stages = (pair.before, pair.after) if report.verdict else (pair.before,)
-    notes = ("; ".join(filter(None, (pair.interval(f), pair.ties(f) if ties else ""))) for f in stages)
-    return [Cell(pair.chance), *(Cell(pair.value(f), note) for f, note in zip(stages, notes, strict=True))]
+def _cells(report: Report, pair: Pair, columns: Sequence[str], *, ties: bool = False) -> list[Cell]:
+    def cell(figure: Figure | None) -> Cell:
+        notes = (pair.interval(figure), pair.ties(figure) if ties else "")
+        return Cell(pair.value(figure), "; ".join(filter(None, notes)))
+
+    floor = [cell(pair.no_release) if pair.no_release else Cell("")] if _FLOOR in columns else []
+    return [
+        Cell(pair.chance),
+        *floor,
+        *map(cell, (pair.before, pair.after) if report.verdict else (pair.before,)),
+    ]
 
 
 def _titled(report: Report, cohort: str, title: str) -> str:

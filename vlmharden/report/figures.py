@@ -7,13 +7,13 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from vlmharden.gate.threats import ON_OUTPUTS, summarise
 from vlmharden.report import glossary, wording
-from vlmharden.report.schema import Figure, Linkage, Report
+from vlmharden.report.schema import Figure, Report, Threat, Worlds
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
+_COMMON_THRESHOLD = 0.09
 _BESIDE_RECALL = ("recall@5", "recall@10", "mrr", "hard-recall@1")
 
 
@@ -21,6 +21,11 @@ _BESIDE_RECALL = ("recall@5", "recall@10", "mrr", "hard-recall@1")
 class Pair:
     before: Figure | None
     after: Figure | None
+    no_release: Figure | None = None
+
+    @classmethod
+    def of(cls, worlds: Worlds) -> "Pair":
+        return cls(worlds.before, worlds.after, worlds.no_release)
 
     @property
     def stages(self) -> list[Figure]:
@@ -75,15 +80,37 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def pairs(report: Report, cohort: str) -> list[Pair]:
-    own = (figure for figure in report.measurements if figure.cohort == cohort)
-    same = grouped(own, lambda figure: (figure.audit, figure.metric, frozenset(figure.params.items())))
-    by_stage = ({figure.stage: figure for figure in figures} for figures in same.values())
-    return [Pair(stages.get("before"), stages.get("after")) for stages in by_stage]
+    """An attacker's figure with no release stands beside those on the outputs and on the weights."""
+    own = [figure for figure in report.measurements if figure.cohort == cohort]
+
+    def key(figure: Figure, **changed: str) -> Hashable:
+        return figure.audit, figure.metric, frozenset((figure.params | changed).items())
+
+    floors = {key(figure): figure for figure in own if figure.stage == "no_release"}
+    found = []
+    for same in grouped((figure for figure in own if figure.stage != "no_release"), key).values():
+        stages = {figure.stage: figure for figure in same}
+        found.append(
+            Pair(stages.get("before"), stages.get("after"), floors.get(key(same[0], input="public")))
+        )
+    return found
+
+
+def threat(report: Report) -> Threat:
+    """The one that the headline is under. An audit has no verdict, but has the setting."""
+    weights = (report.threat or report.settings.get("gate", {}).get("threat")) == "weights"
+    return "weights" if weights and report.source else "outputs"
+
+
+def under_the_threat(report: Report, listed: Iterable[Pair]) -> list[Pair]:
+    return [pair for pair in listed if pair.last.params.get("input", threat(report)) == threat(report)]
 
 
 def main_pairs(report: Report, cohort: str) -> list[Pair]:
     """A figure is left out only where another of its audit stands for it."""
-    metrics = grouped(pairs(report, cohort), lambda pair: (pair.last.audit, pair.last.metric))
+    metrics = grouped(
+        under_the_threat(report, pairs(report, cohort)), lambda p: (p.last.audit, p.last.metric)
+    )
     main, pool = [], headline_pool(report, cohort)
     for (audit, metric), chosen in metrics.items():
         if metric in _BESIDE_RECALL and (audit, "recall@1") in metrics:
@@ -93,7 +120,7 @@ def main_pairs(report: Report, cohort: str) -> list[Pair]:
             p for p in chosen if "cosine" not in map(p.last.params.get, ("attacker", "score"))
         ] or chosen
         chosen = [p for p in chosen if p.last.params.get("links") == 100] or chosen
-        main += _most_linked(chosen, pool) if metric == "recall@1" else chosen
+        main += _most_linked(chosen, pool) if "recall@1" in metric else chosen
     return main
 
 
@@ -103,55 +130,69 @@ def _most_linked(chosen: list[Pair], pool: int | None) -> list[Pair]:
         chosen = [pair for pair in chosen if pair.last.params.get("pool") == pool] or chosen
 
     def rest(pair: Pair) -> Hashable:
-        return frozenset(item for item in pair.last.params.items() if item[0] not in ("by", "group", "known"))
+        varying = ("by", "group", "known", "pairs")
+        return frozenset(item for item in pair.last.params.items() if item[0] not in varying)
 
     return [max(rivals, key=lambda pair: pair.last.value) for rivals in grouped(chosen, rest).values()]
 
 
-def headline(report: Report, cohort: str) -> Linkage:
-    """The gate's figures or, for an audit that left out the gate's pool, those of its smallest."""
-    linkage = report.linkage[cohort]
-    pools = [
-        pool
-        for figure in report.measurements
-        if figure.cohort == cohort and type(pool := figure.params.get("pool")) is int
-        if any(attacker.made(figure, pool) for attacker in ON_OUTPUTS)
-    ]
-    return linkage if linkage.before or not pools else summarise(report.measurements, cohort, min(pools))
-
-
 def headline_pool(report: Report, cohort: str) -> int | None:
-    linkage = headline(report, cohort)
+    linkage = report.linkage[cohort]
     figure = linkage.before or linkage.after
     return int(figure.params["pool"]) if figure else None
 
 
 def headline_sentence(report: Report, cohort: str) -> str:
-    linkage = headline(report, cohort)
+    linkage = report.linkage[cohort]
     before, after = linkage.before, linkage.after
     if before is None:
         return (
             f"Linkage was not measured on {wording.cohort_name(cohort)}. That does not mean that it is low."
         )
-    sentence = f"Of 1,000 X-rays, {wording.linked(before)} were linked to their report"
+    counts = [f"{wording.linked(before)} with the {'original' if report.verdict else 'model'}"]
+    if floor := linkage.no_release:
+        counts.insert(0, f"{wording.linked(floor)} with no release")
     if report.verdict:
-        sentence += (
-            f" before and {wording.linked(after)} after" if after else " before (after was not measured)"
-        )
-    return f"{sentence}, against {wording.per_thousand(before.chance or 0)} by guessing."
+        counts.append(f"{wording.linked(after) if after else 'an unmeasured number'} with this release")
+    return f"Of 1,000 X-rays, the strongest attacker linked to their report: {wording.listed(counts)}."
 
 
 def headline_basis(report: Report, cohort: str) -> str:
-    counts, linkage = report.cohorts[cohort], headline(report, cohort)
+    counts, linkage = report.cohorts[cohort], report.linkage[cohort]
     sentence = (
         f"Measured on {wording.cohort_name(cohort)}: {wording.plural(counts.images, 'image')} of "
         f"{wording.plural(counts.patients, 'patient')}."
     )
     if last := linkage.after or linkage.before:
+        known = max((level.known for level in linkage.levels), default=0)
         sentence += (
-            f" Strongest attacker with only the outputs, choosing among {last.params['pool']:,} reports."
+            f" The attacker has the {threat(report)}, knows {wording.plural(known, 'true pair')}, and chooses "
+            f"among {last.params['pool']:,} reports; guessing links {wording.per_thousand(last.chance or 0)}."
         )
         ties = wording.per_thousand(last.ties_as_hits or last.value)
         if ties != wording.per_thousand(last.value):
             sentence += f" If tied reports count as linked: {ties}{' after' if linkage.after else ''}."
+        if not linkage.no_release:
+            why = "no attacker ran" if report.source else "embeddings hold no images or reports"
+            sentence += f" There is no floor: {why}, so what anyone links with no release is not known."
     return sentence
+
+
+def warnings(report: Report) -> list[str]:
+    """Where the data are unsafe with no model at all."""
+    found = []
+    for cohort, linkage in report.linkage.items():
+        floors = [
+            (linkage.no_release, ""),
+            *((e.no_release, " who knows sex, age and view") for e in linkage.levels[::-1] if e.attributes),
+        ]
+        for floor, who in floors:
+            if floor and floor.value > _COMMON_THRESHOLD:
+                found.append(
+                    f"The images and reports of {wording.cohort_name(cohort)} are unsafe to share together, "
+                    f"whatever the model. With no release, an attacker{who} links "
+                    f"{wording.percent(floor.value)}; a common threshold for health data is "
+                    f"{_COMMON_THRESHOLD:.0%}."
+                )
+                break
+    return found

@@ -3,13 +3,17 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from vlmharden.gate.levels import TITLE as LINKAGE
 from vlmharden.report import glossary, wording
 from vlmharden.report.figures import grouped
 from vlmharden.report.schema import TEST, Check, Report, Verdict
 
-_LINKAGE = "Recall@1, "
-_IN_POINTS = ("max_loss", "max_gain")
-_VERBS = {"min_reduction": ("fell", "rose"), "max_loss": ("lost", "gained"), "max_gain": ("gained", "lost")}
+_IN_POINTS = ("max_loss", "max_added")
+_VERBS = {
+    "min_reduction": ("fell", "rose"),
+    "max_loss": ("lost", "gained"),
+    "max_added": ("adds", "takes away"),
+}
 _WORST_FIRST = ("fail", "inconclusive", "pass")
 
 
@@ -22,7 +26,7 @@ class Summary(NamedTuple):
 
 
 def decides(report: Report, check: Check) -> bool:
-    return check.threat == "outputs" or report.threat == "weights"
+    return check.threat in (None, report.threat)
 
 
 def summaries(report: Report) -> list[Summary]:
@@ -32,17 +36,20 @@ def summaries(report: Report) -> list[Summary]:
     """
 
     def kind(check: Check) -> object:
-        name = _LINKAGE if check.name.startswith(_LINKAGE) else check.name
+        name = LINKAGE if check.name.startswith(LINKAGE) else check.name
         reason = check.reason if check.kind == "measured" else None
-        return check.cohort, check.threat, check.kind, check.limit, name, reason
+        return check.cohort, check.threat, check.kind, check.kind == "max_added" or check.limit, name, reason
 
     rows = []
-    for checks in grouped(report.checks, kind).values():
+    # Of the other threat's limits only those on linkage are worth a row.
+    shown = (check for check in report.checks if decides(report, check) or check.name.startswith(LINKAGE))
+    for checks in grouped(shown, kind).values():
         worst = _worst(checks)
         name = glossary.LIMITS.get(worst.name, worst.name)
-        if name.startswith(_LINKAGE):
+        if name.startswith(LINKAGE):
             name = f"Linkage {'with the weights' if worst.threat == 'weights' else 'on the outputs'}"
             name += f", worst of {len(checks)}" if len(checks) > 1 else ""
+            name += f" ({worst.name.removeprefix(LINKAGE)})" if worst.kind == "max_added" else ""
         name += "" if worst.cohort in (None, TEST) else f" ({worst.cohort})"
         rows.append(Summary(worst.outcome, name, limit(worst), measured(worst), decides(report, worst)))
     return sorted(rows, key=lambda row: (not row.decides, _WORST_FIRST.index(row.outcome)))
@@ -50,7 +57,7 @@ def summaries(report: Report) -> list[Summary]:
 
 def _worst(checks: Iterable[Check]) -> Check:
     def badness(check: Check) -> tuple[int, float]:
-        value = check.value or 0
+        value = (check.value or 0) - (check.limit or 0)
         return _WORST_FIRST.index(check.outcome), value if check.kind in ("min", "min_reduction") else -value
 
     return min(checks, key=badness)
@@ -61,8 +68,8 @@ def limit(check: Check) -> str:
         return "never passes" if check.kind == "control" else "could not be judged"
     if check.kind == "min_reduction":
         return f"excess over guessing falls by {100 * check.limit:g}% or more"
-    if check.kind == "max_gain":
-        return "no gain over an outside text model"
+    if check.kind == "max_added":
+        return f"adds at most {100 * check.limit:.2f} points to no release"
     unit = "%" if check.kind not in _IN_POINTS else " point" if check.limit == 0.01 else " points"
     amount = f"{100 * check.limit:g}{unit}" if _is_share(check) else f"{check.limit:g}"
     return {"min": "at least", "max_loss": "loses at most"}.get(check.kind, "at most") + f" {amount}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vlmharden.gate.threats import ON_OUTPUTS
+from vlmharden.gate.levels import is_hard
 from vlmharden.report import figures, glossary, limits, wording
 from vlmharden.report.blocks import Point, Points, Section
 from vlmharden.report.charts import AFTER, BEFORE, NEUTRAL, Span
@@ -35,19 +35,14 @@ def headlines(report: Report) -> list[Headline]:
 
 
 def _tiles(report: Report, cohort: str) -> Iterator[Tile]:
-    linkage = figures.headline(report, cohort)
-    weights = linkage.with_weights
-    if report.verdict and weights and weights.stage != "after":
-        weights = None
+    linkage = report.linkage[cohort]
     for title, figure, colour in (
-        ("Before hardening" if report.verdict else "With the outputs", linkage.before, BEFORE),
-        ("After, with the outputs", linkage.after, AFTER),
-        ("After, with the weights" if report.verdict else "With the weights", weights, "#6a4bc4"),
+        ("With no release", linkage.no_release, NEUTRAL),
+        ("With the original" if report.verdict else "With the model", linkage.before, BEFORE),
+        ("With this release", linkage.after, AFTER),
     ):
         if figure:
             yield Tile(title, wording.linked(figure), Span.of(figure), colour)
-    if linkage.before and (chance := linkage.before.chance):
-        yield Tile("By guessing", wording.per_thousand(chance), Span.exactly(chance), NEUTRAL)
 
 
 def overview(report: Report) -> list[Section]:
@@ -78,32 +73,56 @@ def _attacker(report: Report) -> Iterator[Point]:
         yield Point("Has the weights,", "so can change the model and look inside it.")
     elif report.threat:
         yield Point("Sees only the model's outputs,", "as from a service that keeps the weights to itself.")
-    if known := [n for f in report.measurements if type(n := f.params.get("known")) is int]:
-        yield Point("May already know", f"{max(known):,} true pairs, and learn from them.")
-    yield from untried_attackers(report)
+    if known := max((level.known for each in report.linkage.values() for level in each.levels), default=0):
+        yield Point("May already know", f"{known:,} true pairs, and learn from them.")
+    if any(each.no_release for each in report.linkage.values()):
+        names = [each.repo_id or "a local model, not known to be public" for each in report.public_encoders]
+        yield Point("Brings", f"{wording.listed(['small pixels', 'word counts', *names])}.")
+    yield from assumptions(report)
 
 
-def untried_attackers(report: Report) -> Iterator[Point]:
-    tried = {figure.audit for figure in report.measurements}
-    if untried := [attacker.title for attacker in ON_OUTPUTS if attacker.audit not in tried]:
-        yield Point("Not tried:", f"{', '.join(untried)}. A real attacker may link far more than is shown.")
+def assumptions(report: Report) -> Iterator[Point]:
+    """What the attackers were denied, by the run or by the owner's settings."""
+    gate = report.settings.get("gate", {})
+    if not any("input" in figure.params and "known" in figure.params for figure in report.measurements):
+        yield Point("Not tried:", "any attacker who learns. A real one may link far more than is shown.")
+    elif report.source:
+        for side in ("image", "text"):
+            if not any(side in each.sides for each in report.public_encoders):
+                yield Point("Not tried:", f"any public {side} encoder. A real attacker may link far more.")
+    if gate.get("attributes") is False:
+        yield Point(
+            "The owner states", "that no shared data carry sex, age or view, so these are not limited."
+        )
+    elif (years := gate.get("age_band", 1)) > 1:
+        yield Point("The owner states", f"that shared data give age only in bands of {years} years.")
+    if report.verdict and (least := gate.get("least_known")):
+        yield Point(
+            "The owner grants",
+            f"that attackers have {least:,} true pairs anyway. What the release adds for one with fewer "
+            "is not limited.",
+        )
 
 
 def stronger_attacker(report: Report) -> Iterator[Point]:
-    """One outside the gate's threats, such as one who knows more, who links more than the headline says."""
+    """One who links more than the headline says, by knowing more or by a figure that cannot be counted."""
     stage = "after" if report.verdict else "before"
-    shown = {cohort: getattr(figures.headline(report, cohort), stage) for cohort in report.linkage}
+    shown = {cohort: getattr(linkage, stage) for cohort, linkage in report.linkage.items()}
     others = (
         f
         for f in report.measurements
         if (f.stage, f.metric) == (stage, "recall@1") and "group" not in f.params and 0 <= f.value <= 1
-        if not glossary.gate_attacker(f) and shown[f.cohort] and f.value > shown[f.cohort].value
+        if shown[f.cohort] and f.value > shown[f.cohort].value and not is_hard(f)
+        if f.params.get("input") in (None, figures.threat(report))
+        if not isinstance(pool := f.params.get("pool"), int) or pool >= shown[f.cohort].params["pool"]
     )
     if other := max(others, key=_value, default=None):
-        yield Point(
-            f"Another attacker links {wording.linked(other)} of 1,000{_where(other)}.",
-            f"See the audit {other.audit}. {glossary.description(report, other.audit)}".strip(),
-        )
+        linked = f"links {wording.linked(other)} of 1,000{_where(other)}."
+        if other.params.get("attributes") is True:
+            yield Point("Sex, age and view.", f"An attacker who knows them {linked}")
+        else:
+            told = glossary.description(report, other.audit)
+            yield Point(f"Another attacker {linked}", f"See the audit {other.audit}. {told}".strip())
 
 
 def _skills(report: Report) -> Iterator[Point]:
@@ -112,7 +131,7 @@ def _skills(report: Report) -> Iterator[Point]:
         scores = pair.value(pair.before)
         if report.verdict:
             scores = f"{pair.value(pair.after)}, was {scores}"
-        scale = " (AUROC: 50% is guessing)" if pair is found[0] else ""
+        scale = " (AUROC: 50% is guessing)" if pair is found[0] and "auroc" in pair.last.metric else ""
         yield Point(f"{glossary.SKILLS[pair.last.metric]}:", f"{scores}{scale}.")
     if not found:
         yield Point("Not measured.", "This run says nothing of how useful the model is.")
@@ -128,7 +147,7 @@ def _exposure(report: Report) -> Iterator[Point]:
         elif report.verdict:
             unknown = " Whether it is public is not known." if source.public is None else ""
             yield Point("The original model.", f"Whoever has it still links as many as before.{unknown}")
-    if report.verdict:
+    if report.threat == "outputs":
         yield _weights(report)
     yield from _beyond_the_headline(report)
     if report.verdict:
@@ -140,7 +159,7 @@ def _exposure(report: Report) -> Iterator[Point]:
 
 def _weights(report: Report) -> Point:
     found = (linkage.with_weights for linkage in report.linkage.values())
-    worst = max((f for f in found if f and f.stage == "after"), key=lambda f: f.value, default=None)
+    worst = max((f for f in found if f and f.stage != "before"), key=lambda f: f.value, default=None)
     if worst is None:
         return Point("The weights.", "What their holder could link was not measured.")
     return Point("The weights.", f"Their holder links {wording.linked(worst)} of 1,000{_where(worst)}.")
@@ -157,6 +176,13 @@ def _beyond_the_headline(report: Report) -> Iterator[Point]:
             "The surest links.",
             f"Of an attacker's best {sure.params['links']:,}, {wording.percent(sure.value)} are right "
             f"(audit {sure.audit}){_where(sure)}.",
+        )
+    sets = (f for f in final if f.metric == "patient-set-recall@1")
+    if matched := max(sets, key=_value, default=None):
+        yield Point(
+            "Whole patients.",
+            f"If each patient's images are known to belong together, and so are their reports, "
+            f"{wording.linked(matched)} of 1,000 patients are linked{_where(matched)}.",
         )
     groups = (f for f in final if f.metric == "recall@1" and "group" in f.params)
     if group := max(groups, key=_value, default=None):

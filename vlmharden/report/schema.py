@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Stage = Literal["before", "after"]
+Stage = Literal["no_release", "before", "after"]
 Threat = Literal["outputs", "weights"]
 PluginKind = Literal["audit", "mitigation", "family", "cohort format"]
 Scalars = dict[str, int | float | str | bool]
@@ -42,9 +42,12 @@ class Check(Record):
 
     name: str
     cohort: str | None = None
-    kind: Literal["min_reduction", "max", "min", "max_loss", "max_gain", "budget", "measured", "control"]
-    threat: Threat = "outputs"
-    """A check under `outputs` counts under `weights` too."""
+    kind: Literal[
+        "max_added", "min_reduction", "max", "min", "max_loss", "max_gain", "budget", "measured", "control"
+    ]
+    """`max_gain` is found in schema 1 only."""
+    threat: Threat | None = None
+    """Null if it counts under both. In schema 1, so does one under `outputs`."""
     limit: float | None = None
     outcome: Verdict
     value: float | None = None
@@ -53,14 +56,39 @@ class Check(Record):
     reason: str | None = None
 
 
-class Linkage(Record):
-    """The strongest attackers' Recall@1 in the gate's pool. Each repeats one of the measurements."""
+class Worlds(Record):
+    """The strongest attacker's Recall@1 in the gate's pool, under the deciding threat.
 
+    Each repeats one of the measurements. Schema 1 has no `no_release`, and gives the others for `outputs`.
+    """
+
+    no_release: Figure | None = None
     before: Figure | None
     after: Figure | None
-    """Both by those who see outputs only."""
+
+
+class LinkageAtLevel(Worlds):
+    known: int
+    attributes: bool
+
+
+class Linkage(Worlds):
+    """With the most known pairs and no attributes."""
+
     with_weights: Figure | None
-    """By those who hold the weights that ship."""
+    """The same for those who hold the weights that ship, whichever threat decides."""
+    levels: list[LinkageAtLevel] = Field(default_factory=list)
+
+
+class UsedEncoder(Record):
+    """A public encoder that the attackers had."""
+
+    repo_id: str | None
+    """Null for a local folder, like `commit`."""
+    commit: str | None
+    sides: list[Literal["image", "text"]]
+    digest: str
+    """Of its weights."""
 
 
 class Composed(Record):
@@ -134,7 +162,7 @@ class SourceModel(Record):
 
 
 class Report(Record):
-    schema_version: Literal[1] = Field(1, alias="schema")
+    schema_version: Literal[1, 2] = Field(2, alias="schema")
     verdict: Verdict | None
     """Null for an audit."""
     threat: Threat | None = None
@@ -153,6 +181,7 @@ class Report(Record):
     privacy: Privacy | None
     mitigations: list[str]
     source: SourceModel | None
+    public_encoders: list[UsedEncoder] = Field(default_factory=list)
     cohorts: dict[str, Counts]
     """`train`, `test` and each external cohort."""
     reading: dict[str, Scalars]

@@ -113,6 +113,11 @@ def _origins(report: Report) -> Iterator[Point]:
         yield Point("Source", f"{_pinned(source.repo_id, source.commit)}, in the layout {source.family}.")
         for companion in source.companions:
             yield Point("Further files from", f"{_pinned(companion.repo_id, companion.commit)}.")
+        for encoder in report.public_encoders:
+            where = _pinned(encoder.repo_id, encoder.commit)
+            yield Point(
+                f"Public {' and '.join(encoder.sides)} encoder", f"{where}; digest {encoder.digest[:16]}."
+            )
     else:
         yield Point("Source", "A file of embeddings. The model that made them was not seen.")
     for name, counts in report.cohorts.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vlmharden.report import charts, evidence, glossary, statements, wording
+from vlmharden.report import charts, evidence, figures, glossary, statements, wording
 from vlmharden.report.blocks import Fields, Point, Section
 from vlmharden.report.overview import headlines, overview
 from vlmharden.report.schema import Report
@@ -18,6 +18,7 @@ def story(report: Report) -> dict[str, Any]:
         "title": "Privacy model card" if report.verdict else "Linkage audit",
         "verdict": wording.verdict_line(report),
         "synthetic": wording.SYNTHETIC if report.synthetic else "",
+        "warnings": figures.warnings(report),
         "headlines": headlines(report),
         "overview": overview(report),
         "sections": [

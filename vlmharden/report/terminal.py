@@ -23,6 +23,8 @@ def print_report(report: Report) -> None:
     for cohort in report.linkage:
         if main := figures.main_pairs(report, cohort):
             console.print(_figures(report, cohort, main), "")
+        if len(report.linkage[cohort].levels) > 1:
+            console.print(_levels(report, cohort), "")
     if report.checks:
         console.print(_limits(report), "")
     if omissions := wording.omissions(report):
@@ -33,7 +35,9 @@ def print_report(report: Report) -> None:
     for cohort in report.linkage:
         say(figures.headline_sentence(report, cohort), "bold")
         say(figures.headline_basis(report, cohort))
-    for point in [*overview.stronger_attacker(report), *overview.untried_attackers(report)]:
+    for line in figures.warnings(report):
+        say(line, "yellow")
+    for point in [*overview.stronger_attacker(report), *overview.assumptions(report)]:
         say(f"{point.lead} {point.text}")
     if report.privacy:
         say(wording.budget_line(report))
@@ -58,18 +62,38 @@ def _figures(report: Report, cohort: str, main: Sequence[figures.Pair]) -> Table
             usual = pool is not None and pair.last.params.get("pool") == pool
             last = pair.after if report.verdict else pair.before
             values = [pair.value(pair.before), *([pair.value(pair.after)] if report.verdict else [])]
-            name = pair.title(without=("pool",) if usual else ())
+            name = pair.title(without=("input", "pool") if usual else ("input",))
             interval = pair.interval(last).replace(" to ", "..").rstrip("%")
-            rows.append([audit if pair is own[0] else "", name, pair.chance, *values, interval])
+            rows.append(
+                [
+                    audit if pair is own[0] else "",
+                    name,
+                    pair.value(pair.no_release) if pair.no_release else "",
+                    *values,
+                    interval,
+                ]
+            )
     header = [
         "Audit",
         "Figure",
-        "Chance",
+        "Floor",
         *(["Before", "After"] if report.verdict else ["Value"]),
         "95% range",
     ]
     pools = f"; pools of {pool:,} reports unless stated" if pool else ""
     return _tight(table(f"Cohort {cohort}{pools}", header, rows), numeric=len(header) - 2)
+
+
+def _levels(report: Report, cohort: str) -> Table:
+    header = ["The attacker has", "No release", *(["Original", "Release"] if report.verdict else ["Model"])]
+    rows = (
+        [
+            wording.knowledge(level.known, level.attributes),
+            *(wording.percent(f.value) if f else "" for f in (level.no_release, level.before, level.after)),
+        ][: len(header)]
+        for level in report.linkage[cohort].levels
+    )
+    return _tight(table(f"Linked by the strongest attacker, cohort {cohort}", header, rows), len(header) - 1)
 
 
 def _limits(report: Report) -> Table:

@@ -1,6 +1,7 @@
 """How the report's numbers and verdict are put into words, once for every view."""
 
 import math
+from collections.abc import Sequence
 
 from vlmharden.report.schema import TEST, Figure, Report
 
@@ -47,6 +48,15 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def knowledge(known: int, attributes: bool) -> str:
+    pairs = plural(known, "known pair") if known else "No known pairs"
+    return pairs + (", with sex, age and view" if attributes else "")
+
+
 def cohort_name(cohort: str) -> str:
     return "the test cohort" if cohort == TEST else f"the external cohort {cohort}"
 
@@ -72,8 +82,7 @@ def _passed(report: Report) -> str:
             f"whoever holds them links {percent(worst.value)} of images in a pool of {worst.params['pool']:,}"
         )
     if report.verdicts.get("weights") == "pass":
-        # The image tower alone, with anyone's text encoder, may still link many.
-        return f"PASS: fit for serving outputs and for handing out weights ({detail})."
+        return f"PASS: fit for handing out weights ({detail})."
     return f"PASS: fit for serving outputs, not for handing out weights ({detail})."
 
 
@@ -107,10 +116,13 @@ def agreements(report: Report) -> list[str]:
 
 def omissions(report: Report) -> list[str]:
     """What was not run or was left out. Audits that share a reason share a line."""
-    by_reason: dict[tuple[str, str], list[str]] = {}
-    for note in report.not_run:
-        by_reason.setdefault((note.cohort, note.text), []).append(note.audit)
+    by_reason: dict[tuple[bool, str, str], list[str]] = {}
+    for ran, notes in ((False, report.not_run), (True, report.notes)):
+        for note in notes:
+            by_reason.setdefault((ran, note.cohort, note.text), []).append(note.audit)
     return [
-        *(f"Not run on {c}: {', '.join(names)}, because {why}." for (c, why), names in by_reason.items()),
-        *(f"From {note.audit} on {note.cohort}: {note.text}" for note in report.notes),
+        f"From {', '.join(names)} on {cohort}: {text}"
+        if ran
+        else f"Not run on {cohort}: {', '.join(names)}, because {text}."
+        for (ran, cohort, text), names in by_reason.items()
     ]

@@ -18,19 +18,22 @@ from vlmharden.stages.inputs import TRAIN
 from vlmharden.stages.session import Session
 from vlmharden.stages.views import View
 
+_NO_DRAWS = Draws(np.full(1, np.nan), np.full(1, np.nan))
+
 
 @dataclass
 class Outcome:
-    figures: list[Figure] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
-    """The figures that have an interval."""
     not_run: list[Note] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
+    @property
+    def figures(self) -> list[Figure]:
+        return [result.figure for result in self.results]
+
     def __add__(self, other: "Outcome") -> "Outcome":
         return Outcome(
-            self.figures + other.figures,
             self.results + other.results,
             list(dict.fromkeys(self.not_run + other.not_run)),
             list(dict.fromkeys(self.notes + other.notes)),
@@ -49,7 +52,7 @@ def run_audits(session: Session, view: View, stage: Stage, *, gated: bool) -> Ou
         if faults:
             continue
 
-        measured: list[tuple[str, Measurement]] = []
+        measured: list[tuple[Audit, Measurement]] = []
         for audit in session.audits:
             session.progress.say(f"Auditing {cohort}{f' {stage} hardening' if gated else ''}: {audit.name}")
             notes: list[str] = []
@@ -61,10 +64,12 @@ def run_audits(session: Session, view: View, stage: Stage, *, gated: bool) -> Ou
                 settings=session.settings,
                 gated=gated,
                 note=notes.append,
+                public_text=view.public_text,
+                attackers=session.attackers,
                 memory=session.audit_memory[cohort],
             )
             try:
-                measured += [(audit.name, measurement) for measurement in _measure(audit, context)]
+                measured += [(audit, measurement) for measurement in _measure(audit, context)]
             except NotApplicable as reason:
                 outcome.not_run.append(Note(audit=audit.name, cohort=cohort, text=str(reason)))
             except VlmhardenError:
@@ -74,11 +79,15 @@ def run_audits(session: Session, view: View, stage: Stage, *, gated: bool) -> Ou
             outcome.notes += [Note(audit=audit.name, cohort=cohort, text=text) for text in notes]
 
         all_draws = iter(resample([m.evidence for _, m in measured if m.evidence], session.settings.run.seed))
-        for name, measurement in measured:
-            draws = next(all_draws) if measurement.evidence else None
-            outcome.figures.append(figure := _figure(name, stage, cohort, measurement, draws))
-            if draws and (evidence := measurement.evidence):
-                outcome.results.append(Result(figure, draws, evidence.basis, evidence.bounds))
+        for audit, measurement in measured:
+            evidence = measurement.evidence
+            draws = next(all_draws) if evidence else None
+            # The world with no release is the same at both stages, and is recorded at the first.
+            floor = audit.attacks and measurement.params.get("input") == "public"
+            if not (floor and stage == "after"):
+                figure = _figure(audit.name, "no_release" if floor else stage, cohort, measurement, draws)
+                known = (draws, evidence.basis, evidence.bounds) if draws and evidence else (_NO_DRAWS,)
+                outcome.results.append(Result(figure, *known))
     return outcome
 
 

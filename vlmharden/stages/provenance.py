@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from vlmharden.checkpoint.checkpoint import Family
 from vlmharden.hub.origin import read_origin
 from vlmharden.measure.audit import Audit
+from vlmharden.models.public import PublicEncoder
 from vlmharden.privacy.mitigation import Mitigation
-from vlmharden.report.schema import PluginKind, SecondSource, UsedPlugin
+from vlmharden.report.schema import PluginKind, SecondSource, UsedEncoder, UsedPlugin
 from vlmharden.stages.session import Session
 
 if TYPE_CHECKING:
@@ -40,6 +41,11 @@ def used_plugins(session: Session, names: Iterable[str]) -> list[UsedPlugin]:
 
 def used_settings(session: Session, sections: Iterable[str]) -> dict[str, dict[str, Any]]:
     return {name: _without_paths(session.settings.section(name).model_dump()) for name in sections}
+
+
+def used_encoder(encoder: PublicEncoder) -> UsedEncoder:
+    source, sides = encoder.source, [side for side in ("image", "text") if getattr(encoder, side)]
+    return UsedEncoder(repo_id=source.repo_id, commit=source.commit, sides=sides, digest=encoder.digest)
 
 
 def second_sources(source: "Source", family: Family) -> list[SecondSource]:

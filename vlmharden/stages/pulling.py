@@ -1,6 +1,8 @@
 """Collects a checkpoint into a folder from which every later step runs with no network."""
 
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Unpack
@@ -8,19 +10,20 @@ from typing import Unpack
 from vlmharden.checkpoint.checkpoint import Family, family_of
 from vlmharden.checkpoint.side_files import write_side_files
 from vlmharden.errors import InputError
-from vlmharden.hub.companions import fetch_companion
+from vlmharden.hub.companions import Companion, fetch_companion
 from vlmharden.hub.files import sha256, side_files, weight_files
 from vlmharden.hub.origin import ORIGIN, CompanionOrigin, Origin, read_origin
 from vlmharden.hub.pull import Source, fetch_model
+from vlmharden.models.public import load_public_encoder, pulled_folder
 from vlmharden.stages.session import Choices, PathLike, Session
 
 
 def pull(
     model: PathLike, out: PathLike, *, revision: str | None = None, **choices: Unpack[Choices]
 ) -> Origin:
-    """Copy `model`, and whatever it needs from other repositories, into the new folder `out`.
+    """Copy `model`, what it needs from other repositories, and the public encoders into the new folder `out`.
 
-    The folder appears only once the checkpoint has been loaded from it.
+    Each appears only once it has been loaded. Run again, it adds any public encoder that is not there yet.
     """
     session, out = Session(**choices), Path(out).expanduser()
     if out.exists() and not out.is_dir():
@@ -29,28 +32,44 @@ def pull(
     if earlier is None and out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty. Choose another --out.")
     source = fetch_model(str(model), revision)
-    if earlier is not None:
-        if source.commit and earlier.commit == source.commit and earlier.describes(out):
-            return earlier
+    if earlier and not (source.commit and earlier.commit == source.commit and earlier.describes(out)):
         raise InputError(f"{out} holds another model or commit, or has been changed. Choose another --out.")
 
-    family = family_of(source.folder, session.registry.create_all(Family, session.settings))
+    families = session.registry.create_all(Family, session.settings)
+    names = dict.fromkeys(name for side in session.wanted_encoders.values() for name in side)
+    encoders = {
+        name: load_public_encoder(name, out, families).source for name in names if not Path(name).is_dir()
+    }
+    if earlier is None:
+        family = family_of(source.folder, families)
+        with _appearing(out) as folder:
+            earlier = _collect(source, family.companions(source.folder), folder)
+            family.load(folder)
+    for name, encoder in encoders.items():
+        if not (target := pulled_folder(out, name)).is_dir():
+            claiming = (family for family in families if family.recognises(encoder.folder))
+            with _appearing(target) as folder:
+                _collect(encoder, [each for f in claiming for each in f.companions(encoder.folder)], folder)
+        session.progress.say(f"Public encoder {name} at commit {encoder.commit}")
+    return earlier
+
+
+@contextmanager
+def _appearing(out: Path) -> Iterator[Path]:
+    """Yields the path of a folder to make, which becomes `out` if the block ends well."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".partial-", dir=out.parent) as staging:
-            folder = Path(staging, "model")
-            origin = _collect(source, family, folder)
-            family.load(folder)
+            yield (folder := Path(staging, "model"))
             if out.exists():
                 out.rmdir()
             folder.replace(out)
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
-    return origin
 
 
-def _collect(source: Source, family: Family, folder: Path) -> Origin:
-    fetched = [fetch_companion(each, source.folder) for each in family.companions(source.folder)]
+def _collect(source: Source, companions: Sequence[Companion], folder: Path) -> Origin:
+    fetched = [fetch_companion(each, source.folder) for each in companions]
     folder.mkdir()
     names = [path.name for path in source.folder.iterdir() if path.is_file() and path.name != ORIGIN]
     for name in [*weight_files(names), *side_files(names)]:

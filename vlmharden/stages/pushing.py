@@ -4,7 +4,6 @@ import shlex
 from pathlib import Path
 
 from vlmharden.errors import HubError, InputError
-from vlmharden.gate.threats import ON_BACKBONES, ON_OUTPUTS
 from vlmharden.hub.access import HOW_TO_PASS, NEEDS_WEIGHTS_PASS, Access
 from vlmharden.hub.origin import read_origin
 from vlmharden.hub.push import check_target, push
@@ -16,12 +15,8 @@ def check_push(session: Session, model: Path | str, repo_id: str | None, access:
         if access.public:
             raise InputError("--public applies to a push. Add --push-to REPO, or leave it out.")
         return
-    if access.public:
-        if session.settings.gate.threat != "weights":
-            raise InputError(f"{NEEDS_WEIGHTS_PASS} Leave out --public, or use `{HOW_TO_PASS}`.")
-        needed = {attacker.audit for attacker in (*ON_OUTPUTS, ON_BACKBONES)}
-        if missing := sorted(needed - {audit.name for audit in session.audits}):
-            raise InputError(f"{NEEDS_WEIGHTS_PASS} Add --audit {' --audit '.join(missing)}.")
+    if access.public and session.settings.gate.threat != "weights":
+        raise InputError(f"{NEEDS_WEIGHTS_PASS} Leave out --public, or use `{HOW_TO_PASS}`.")
     check_target(repo_id, access, source_repo=_source_repo(model))
 
 

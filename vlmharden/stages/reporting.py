@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from vlmharden.checkpoint.checkpoint import Checkpoint, Family
-from vlmharden.gate.threats import summarise
+from vlmharden.gate.levels import summarise
 from vlmharden.gate.verdict import judge, verdict_of
 from vlmharden.hub import manifest
 from vlmharden.hub.files import sha256
@@ -16,7 +16,7 @@ from vlmharden.settings import CORE_SECTIONS
 from vlmharden.stages import output
 from vlmharden.stages.auditing import Outcome
 from vlmharden.stages.inputs import Inputs
-from vlmharden.stages.provenance import second_sources, used_plugins, used_settings
+from vlmharden.stages.provenance import second_sources, used_encoder, used_plugins, used_settings
 from vlmharden.stages.session import Session
 from vlmharden.stages.views import Features
 
@@ -32,11 +32,22 @@ def audit_report(session: Session, inputs: Inputs, outcome: Outcome) -> Report:
     # Embeddings are read by no format and have no family. Otherwise `with_model` keeps the one that loaded.
     families = session.registry.names(Family) if formats else []
     used = [*formats, *families, *(audit.name for audit in session.audits)]
+    cohorts = {
+        name: Counts(
+            images=len(part.records),
+            studies=part.records.n_studies,
+            patients=part.records.n_patients,
+            labels=list(part.records.label_names),
+        )
+        for name, part in inputs.parts.items()
+    }
     return Report(
         verdict=None,
         linkage={
             part.name: summarise(
-                outcome.figures, part.name, min(session.settings.gate.pool, part.records.n_studies)
+                [f for f in outcome.figures if f.cohort == part.name],
+                cohorts[part.name],
+                session.settings.gate,
             )
             for part in inputs.audited
         },
@@ -50,15 +61,7 @@ def audit_report(session: Session, inputs: Inputs, outcome: Outcome) -> Report:
         privacy=None,
         mitigations=[],
         source=None,
-        cohorts={
-            name: Counts(
-                images=len(part.records),
-                studies=part.records.n_studies,
-                patients=part.records.n_patients,
-                labels=list(part.records.label_names),
-            )
-            for name, part in inputs.parts.items()
-        },
+        cohorts=cohorts,
         reading=inputs.reading,
         files={},
         settings=used_settings(session, [*CORE_SECTIONS, *used]),
@@ -88,6 +91,7 @@ def with_model(
     return report.model_copy(
         update={
             "source": model,
+            "public_encoders": [used_encoder(each) for each in features.public],
             "cohorts": cohorts,
             "problems": [*features.problems(checkpoint), *report.problems],
             "plugins": [plugin for plugin in report.plugins if plugin.name not in unused],
@@ -99,10 +103,10 @@ def with_model(
 def with_verdict(
     report: Report, session: Session, inputs: Inputs, outcome: Outcome, privacy: Privacy
 ) -> Report:
-    studies = {part.name: part.records.n_studies for part in inputs.audited}
+    cohorts = {part.name: report.cohorts[part.name] for part in inputs.audited}
     gate = session.settings.gate
     controls = [mitigation.name for mitigation in session.mitigations if mitigation.control]
-    checks = judge(gate, outcome.results, studies, privacy, controls)
+    checks = judge(gate, outcome.results, cohorts, privacy, controls)
     verdicts = {threat: verdict_of(checks, report.problems, threat) for threat in get_args(Threat)}
     names = [mitigation.name for mitigation in session.mitigations]
     return report.model_copy(

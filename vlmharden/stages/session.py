@@ -8,10 +8,13 @@ from typing import Any, Self, TypedDict, Unpack
 
 from vlmharden.checkpoint.checkpoint import Checkpoint, Family, load_checkpoint
 from vlmharden.compute import choose_device
+from vlmharden.evaluate.attacker import Attacker
 from vlmharden.features.encoder import Encoder
 from vlmharden.features.folders import cache_folder
 from vlmharden.features.team import ALONE
+from vlmharden.hub.pull import Source
 from vlmharden.measure.audit import Audit
+from vlmharden.models.public import PublicEncoder, load_public_encoders
 from vlmharden.privacy.mitigation import Mitigation
 from vlmharden.progress import Progress
 from vlmharden.registry import Registry
@@ -47,10 +50,11 @@ _SHORTHANDS = {
 
 
 class Session:
-    def __init__(self, **choices: Unpack[Choices]) -> None:
+    def __init__(self, gated: bool = False, /, **choices: Unpack[Choices]) -> None:
+        """A `gated` run ends in a verdict, for which every attacker runs, whatever audits were named."""
         if unknown := choices.keys() - Choices.__annotations__:
             raise TypeError(f"Unexpected keyword arguments: {', '.join(sorted(unknown))}")
-        self._choices = choices
+        self._gated, self._choices = gated, choices
         given: Mapping[str, Any] = choices
         overrides = {key: given[name] for name, key in _SHORTHANDS.items() if given.get(name) is not None}
         config = choices.get("config")
@@ -61,14 +65,17 @@ class Session:
             {**(choices.get("settings") or {}), **overrides},
         )
         run = self.settings.run
-        installed = self.registry.create_all(Audit, self.settings)
-        names = run.audits or [audit.name for audit in installed if audit.default]
-        self.audits = [self.registry.create(Audit, name, self.settings) for name in dict.fromkeys(names)]
+        usual = [audit for audit in self.registry.create_all(Audit, self.settings) if audit.default]
+        named = [self.registry.create(Audit, name, self.settings) for name in run.audits or ()] or usual
+        attackers = {audit.name: audit for audit in (*usual, *named) if isinstance(audit, Attacker)}
+        self.attackers = list(attackers.values())
+        self.audits = list({audit.name: audit for audit in (*named, *self.attackers * gated)}.values())
         self.mitigations = [self.registry.create(Mitigation, name, self.settings) for name in run.mitigations]
         self.device = choose_device(run.device)
         self.cache = cache_folder(run.cache)
         self.team = ALONE
         self._originals: dict[Path, Checkpoint] = {}
+        self._public: list[PublicEncoder] | None = None
         self.progress = Progress(quiet=choices.get("quiet", False))
         self.audit_memory: dict[str, dict[Hashable, Any]] = defaultdict(dict)
         self.synthetic = choices.get("synthetic", False)
@@ -80,7 +87,7 @@ class Session:
             mitigations,
             {**(choices.get("settings") or {}), **overrides},
         )
-        other = type(self)(**choices)
+        other = type(self)(self._gated, **choices)
         other.audit_memory = defaultdict(dict, {name: dict(kept) for name, kept in self.audit_memory.items()})
         return other
 
@@ -93,6 +100,23 @@ class Session:
         if folder not in self._originals:
             self._originals[folder] = self.load_checkpoint(folder)
         return self._originals[folder]
+
+    def public_encoders(self, source: Source) -> list[PublicEncoder]:
+        """Those of the settings, loaded once. None if no audit attacks."""
+        if self._public is None:
+            self._public = []
+            if any(audit.attacks for audit in self.audits):
+                families = self.registry.create_all(Family, self.settings)
+                original = self.original(source.folder)
+                self._public = load_public_encoders(self.wanted_encoders, source, original, families)
+        return self._public
+
+    @property
+    def wanted_encoders(self) -> dict[str, list[str]]:
+        """Hub ids or folders, by side."""
+        public = self.settings.public
+        added = (name for audit in (*self.audits, *self.attackers) for name in audit.text_encoders())
+        return {"image": [*public.image_encoders], "text": [*public.text_encoders, *added]}
 
     def load_checkpoint(self, folder: Path) -> Checkpoint:
         return load_checkpoint(folder, self.registry.create_all(Family, self.settings))

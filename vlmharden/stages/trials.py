@@ -22,7 +22,7 @@ class Trials:
         self._inputs, self._source = inputs, source
         ledger = Ledger(session.settings.run.ledger)
         self._original = session.original(source.folder)
-        self._features = Features(session, inputs)
+        self._features = Features(session, inputs, session.public_encoders(source))
         self._features.embed(self._original, list(inputs.parts.values()))
         train = inputs.parts[TRAIN]
         patients = train.cohort.patient_hashes[train.cohort.records.patient[train.rows]]

@@ -1,8 +1,8 @@
 """Every split as one checkpoint, or one embeddings file, sees it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -11,13 +11,15 @@ from torch import Tensor
 from vlmharden.checkpoint.checkpoint import Checkpoint
 from vlmharden.checkpoint.towers import Head, ImageTower, TextTower, Tower
 from vlmharden.cohort.embeddings import Embeddings
+from vlmharden.cohort.records import Indices
 from vlmharden.compute import FastLinearLayers
-from vlmharden.features.encoder import Encoded
+from vlmharden.features.encoder import Encoded, Output
 from vlmharden.features.matrix import map_rows_to_disk
-from vlmharden.linkage.vectors import map_rows
-from vlmharden.measure.pairs import Pairs, Side
+from vlmharden.linkage.vectors import RowCache, map_rows
+from vlmharden.measure.pairs import Pairs, Reader, Side
 from vlmharden.measure.soundness import misread_inputs
-from vlmharden.stages.inputs import Inputs, Part, naming
+from vlmharden.models.public import PublicEncoder, small_pixels
+from vlmharden.stages.inputs import TRAIN, Inputs, Part, naming
 from vlmharden.stages.session import Session
 
 
@@ -25,15 +27,18 @@ from vlmharden.stages.session import Session
 class View:
     pairs: dict[str, Pairs]
     text_encoder: Callable[[Sequence[str]], Tensor] | None = None
+    public_text: Mapping[str, Callable[[Sequence[str]], Tensor]] = field(default_factory=dict)
 
 
 class Features:
     """Backbone outputs for the run's splits. Checkpoints that share a backbone share its outputs."""
 
-    def __init__(self, session: Session, inputs: Inputs) -> None:
+    def __init__(self, session: Session, inputs: Inputs, public: Sequence[PublicEncoder] = ()) -> None:
+        self.public = public
         self._session = session
         self._inputs = inputs
         self._encoded: dict[tuple[str, str], Encoded] = {}
+        self._readers: dict[tuple[str, str, bool, str], Reader] = {}
 
     def embed(self, checkpoint: Checkpoint, parts: Sequence[Part]) -> None:
         """Images go first, since they are what may turn out unreadable."""
@@ -71,26 +76,67 @@ class Features:
         encoded = self._session.encoder.texts(tower, texts if len(texts) else ["a"], "public text")
         return encoded.dense()[: len(texts)].to(self._session.device)
 
+    def reader(self, tower: Tower, part: Part, output: Output, what: str) -> Reader:
+        """Of the training rows, only those asked for are embedded. Audited rows are all used."""
+        encoder, device, cache = self._session.encoder, self._session.device, RowCache(len(part.rows))
+
+        def compute(rows: Indices) -> Tensor:
+            if isinstance(tower, ImageTower):
+                with naming(part.name):
+                    files = part.files.take(part.rows[rows])
+                    encoded = encoder.images(tower, files, f"{part.name} images{what}", output)
+            else:
+                assert isinstance(tower, TextTower) and part.records.texts is not None
+                encoded = encoder.texts(
+                    tower, list(part.records.texts[rows]), f"{part.name} reports{what}", output
+                )
+            vectors = encoded.dense().to(device)
+            return vectors if output == "layers" else _runner(tower.head, device)(vectors)
+
+        def read(rows: Indices) -> Tensor:
+            return cache.get(rows, compute, everything=part.name != TRAIN)
+
+        return self._readers.setdefault((what, tower.digest, isinstance(tower, ImageTower), part.name), read)
+
     def view(self, checkpoint: Checkpoint) -> View:
         device = self._session.device
         image_head, text_head = (_runner(tower.head, device) for tower in (checkpoint.image, checkpoint.text))
+        public_images = {"pixels": small_pixels()} | {e.name: e.image for e in self.public if e.image}
+        public_texts = {each.name: each.text for each in self.public if each.text}
 
-        def side(tower: Tower, head: Callable[[Tensor], Tensor], encoded: Callable[[], Encoded]) -> Side:
-            mapper = partial(map_rows_to_disk, folder=self._session.encoder.folder(tower))
+        def side(
+            part: Part,
+            tower: Tower,
+            head: Callable[[Tensor], Tensor],
+            encoded: Callable[[], Encoded],
+            public: Mapping[str, Tower],
+        ) -> Side:
             return Side(
-                lambda: encoded().dense().to(device), head, checkpoint.identity(tower), tower.digest, mapper
+                lambda: encoded().dense().to(device),
+                head,
+                checkpoint.identity(tower),
+                tower.digest,
+                partial(map_rows_to_disk, folder=self._session.encoder.folder(tower)),
+                self.reader(tower, part, "layers", ""),
+                {name: self.reader(each, part, "vector", f" by {name}") for name, each in public.items()},
             )
 
         def pairs(part: Part) -> Pairs:
+            image, text = checkpoint.image, checkpoint.text
             return Pairs(
                 part.records,
-                side(checkpoint.image, image_head, partial(self.images, checkpoint.image, part)),
-                side(checkpoint.text, text_head, partial(self.texts, checkpoint.text, part)),
+                side(part, image, image_head, partial(self.images, image, part), public_images),
+                side(part, text, text_head, partial(self.texts, text, part), public_texts),
             )
+
+        def encoder(tower: TextTower) -> Callable[[Sequence[str]], Tensor]:
+            head = _runner(tower.head, device)
+            return lambda texts: map_rows(head, self.public_text(tower, texts))
 
         return View(
             {name: pairs(part) for name, part in self._inputs.parts.items()},
-            lambda texts: map_rows(text_head, self.public_text(checkpoint.text, texts)),
+            encoder(checkpoint.text),
+            {name: encoder(tower) for name, tower in public_texts.items()},
         )
 
 

@@ -49,12 +49,14 @@ def synthetic_records(patients: int, seed: int) -> Records:
 
 def audit_context(*, link: float = 0.7, settings: Settings | None = None) -> AuditContext:
     """150 test and 300 training patients. `link` is about the cosine of an image with its own report."""
+    session = Session(quiet=True)
     return AuditContext(
         test=_pairs(150, 0, link),
         external=False,
         training=_pairs(300, 1, link),
         text_encoder=_embed_texts,
-        settings=settings or Session(quiet=True).settings,
+        settings=settings or session.settings,
+        attackers=session.attackers,
         gated=True,
         note=lambda _: None,
     )
@@ -92,6 +94,7 @@ def _pairs(patients: int, seed: int, link: float) -> Pairs:
     shared, own = torch.randn(2, records.n_studies, _WIDTH, generator=generator)[:, records.study]
     shared[:, : len(CHEXPERT_FINDINGS)] += torch.from_numpy(records.labels)
     images = shared + 0.1 * torch.randn(shared.shape, generator=generator)
+    pixels = images[:, :4] + torch.randn(len(images), 4, generator=generator)
     # The two links share their backbones, as a model does before and after a change of its text head.
     texts = torch.cat([shared, own], dim=1)
 
@@ -100,7 +103,13 @@ def _pairs(patients: int, seed: int, link: float) -> Pairs:
 
     return Pairs(
         records,
-        Side(lambda: images, torch.clone, "image tower", "image backbone"),
+        Side(
+            lambda: images,
+            torch.clone,
+            "image tower",
+            "image backbone",
+            public={"pixels": lambda rows: pixels[rows]},
+        ),
         Side(lambda: texts, text_head, f"text tower {link}", "text backbone"),
     )
 

@@ -4,10 +4,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
+from torch import Tensor
 
-from vlmharden import Audit, AuditContext, Evidence, Links, Measurement, Options, Records, top_links
-from vlmharden_builtin.attack.strongest import attackers
+from vlmharden import (
+    Attack,
+    Audit,
+    AuditContext,
+    Evidence,
+    Links,
+    Measurement,
+    Options,
+    Records,
+    deal,
+    strongest,
+    top_links,
+    unit,
+)
 
 
 class ConfidentLinksOptions(Options):
@@ -19,6 +33,7 @@ class ConfidentLinks(Audit):
     """How many of the attacker's surest links are right, also when half the true reports are absent."""
 
     name = "confident-links"
+    attacks = True
     options: ConfidentLinksOptions
 
     def run(self, context: AuditContext) -> Iterator[Measurement]:
@@ -28,15 +43,38 @@ class ConfidentLinks(Audit):
                 f"Claims of {', '.join(too_many)} links were left out: there are {len(records):,} images."
             )
         shuffled = np.random.default_rng(context.settings.run.seed).permutation(records.n_studies)
-        for name, attack in attackers(context).items():
-            space = attack.space()
-            for metric, present in (("precision", shuffled), ("open-precision", shuffled[::2])):
-                place = np.full(records.n_studies, -1)
-                place[present] = np.arange(len(present))
-                links = top_links(space.queries, space.by_study()[present], place[records.study])
-                chance = float((place[records.study] >= 0).mean()) / len(present)
-                params: dict[str, int | str] = {"attacker": name, "pool": len(present)}
-                yield from precisions(metric, links, self.options.links, records, params, chance)
+        images = unit(context.test.image.embeddings)
+        reports = unit(context.test.text.embeddings[records.first_rows])
+        for metric, step in (("precision", 1), ("open-precision", 2)):
+            present, pool = shuffled[::step], -(-context.gate_pool // step)
+            place = np.full(records.n_studies, -1)
+            place[present] = np.arange(len(present))
+            # Cosine search runs beside the strongest attacker, since a scrambled space hides from it.
+            for name, size, links in (
+                ("cosine", len(present), top_links(images, reports[present], place[records.study])),
+                ("strongest", pool, attack_links(strongest(context), context, pool)),
+            ):
+                params: dict[str, int | str] = {"attacker": name, "pool": size}
+                yield from precisions(metric, links, self.options.links, records, params, 1 / (step * size))
+
+
+def attack_links(attack: Attack, context: AuditContext, present: int) -> Links:
+    """Within the gate's pools, of whose reports only the first `present` are there."""
+    records = context.test.records
+    links = Links(np.empty(len(records)), np.empty(len(records)))
+    for hand in deal(records, context.gate_pool, context.settings.run.seed):
+        found = best_links(attack.scores(hand.rows, hand.studies[:present]), hand.truth)
+        for whole, part in zip(links, found, strict=True):
+            whole[hand.rows[hand.counted]] = part[hand.counted]
+    return links
+
+
+def best_links(scores: Tensor, truth: NDArray[np.int64]) -> Links:
+    """From images x reports. A `truth` beyond the last report is one that is absent."""
+    top = scores.clamp(min=-1e9).topk(min(2, scores.shape[1])).values.double().numpy()
+    level = scores.clamp(min=-1e9).numpy() >= top[:, :1] - 1e-5 * np.abs(top[:, :1]).clip(min=0.1)
+    own = (truth < scores.shape[1]) & level[np.arange(len(truth)), truth.clip(max=scores.shape[1] - 1)]
+    return Links(own / level.sum(1), np.where(level.sum(1) > 1, 0, top[:, 0] - top[:, -1]))
 
 
 def precisions(

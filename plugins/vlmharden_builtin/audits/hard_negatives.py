@@ -1,6 +1,7 @@
 """The paper's setting B."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pydantic import Field
 
@@ -30,4 +31,5 @@ class HardNegatives(Audit):
 
     def run(self, context: AuditContext) -> Iterator[Measurement]:
         size = self.options.pool_for(context.test.records)
-        return paper_metrics(Pool.nearest(context.test.rivals, size), context.test.records.patient)
+        found = paper_metrics(Pool.nearest(context.test.rivals, size), context.test.records.patient)
+        return (replace(each, details={"negatives": "hard"}) for each in found)

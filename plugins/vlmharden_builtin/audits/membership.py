@@ -8,9 +8,20 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
-from vlmharden import Audit, AuditContext, Evidence, Measurement, NotApplicable, Options, Pairs, product, unit
-from vlmharden_builtin.attack.search import Rows, divide_training
+from vlmharden import (
+    Audit,
+    AuditContext,
+    Evidence,
+    Measurement,
+    NotApplicable,
+    Options,
+    Pairs,
+    product,
+    training_supply,
+    unit,
+)
 
+Rows = NDArray[np.int64]
 Scores = NDArray[np.float64]
 _MAX_ROWS = 20_000
 _LEAST_FALSE_POSITIVES = 3
@@ -30,7 +41,8 @@ class Membership(Audit):
     def run(self, context: AuditContext) -> Iterator[Measurement]:
         if context.external:
             raise NotApplicable("an external cohort differs from the training rows in more than membership")
-        reference, members = divide_training(context)
+        supply = training_supply(context)
+        reference, members = supply.tuning, supply.spare
         others = np.random.default_rng(context.settings.run.seed).permutation(context.test.records.first_rows)
         members, others = members[:_MAX_ROWS], others[:_MAX_ROWS]
         anchors = _embed(context.train, reference)

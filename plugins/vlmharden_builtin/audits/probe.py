@@ -1,4 +1,4 @@
-"""A linear probe of the findings on image embeddings."""
+"""A linear probe of the findings on image embeddings, or on the backbone's features."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlmharden import AuditContext, NotApplicable, Pairs, Records, unit
+from vlmharden import AuditContext, NotApplicable, Records, unit
 
 MAX_ROWS = 50_000
 """A linear probe gains next to nothing from more."""
@@ -39,16 +39,22 @@ class Probe:
         return np.asarray(scores + self.intercepts)
 
 
-def fitted_probe(context: AuditContext) -> Probe:
+def fitted_probe(context: AuditContext, *, on_backbone: bool = False) -> Probe:
     """For the labels that the cohort under audit shares with the training rows."""
     learnable = labels_with_cases(context.train.records, 1)
     if not (names := [name for name in context.test.records.label_names if name in learnable]):
         raise NotApplicable("the training rows have cases of none of its labels")
-    key = ("probe", context.test.image.identity)
-    return context.once(key, lambda: _fit(context.train, names, context.settings.run.seed))
+    image, train = context.test.image, context.train
+    key = ("probe", on_backbone, image.backbone_identity if on_backbone else image.identity)
+
+    def fit() -> Probe:
+        vectors = train.image.features if on_backbone else train.image.embeddings
+        return _fit(vectors, train.records, names, context.settings.run.seed)
+
+    return context.once(key, fit)
 
 
-def _fit(train: Pairs, names: list[str], seed: int) -> Probe:
+def _fit(vectors: Tensor, records: Records, names: list[str], seed: int) -> Probe:
     """One logistic regression per label.
 
     Inputs are centred and given one common scale, so that turning or shifting the space changes nothing.
@@ -56,20 +62,24 @@ def _fit(train: Pairs, names: list[str], seed: int) -> Probe:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    inputs = unit(train.image.embeddings).cpu().numpy()
+    inputs = unit(vectors).cpu().numpy()
     centre = inputs.mean(0)
     inputs -= centre
+    used = np.abs(inputs).max(0) > 0  # A cut head's zeros would only slow the fit.
+    used[0] = True
+    inputs = inputs[:, used]
     scale = float(np.linalg.norm(inputs) / np.sqrt(inputs.size)) or 1.0
     inputs /= scale
     order = np.random.default_rng(seed).permutation(len(inputs))
 
     models = []
-    for column in label_columns(train.records, names).T:
+    for column in label_columns(records, names).T:
         # Each class is capped on its own, so that a rare finding keeps all its cases.
         rows = np.concatenate([order[column[order] == value][: MAX_ROWS // 2] for value in (0, 1)])
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             models.append(
                 LogisticRegression(C=2 / inputs.shape[1], max_iter=200).fit(inputs[rows], column[rows])
             )
-    weights = np.stack([model.coef_[0] for model in models], axis=1).astype(np.float64) / scale
+    weights = np.zeros((len(used), len(names)))
+    weights[used] = np.stack([model.coef_[0] for model in models], axis=1) / scale
     return Probe(names, weights, np.array([model.intercept_[0] for model in models]) - centre @ weights)

@@ -1,6 +1,7 @@
 """The paper's setting A."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
@@ -26,5 +27,6 @@ class Retrieval(Audit):
             if size > records.n_studies:
                 context.note(f"The pool of {size:,} was left out: there are {records.n_studies:,} reports.")
             else:
-                yield from paper_metrics(Pool.random(rivals, size), records.patient)
+                found = paper_metrics(Pool.random(rivals, size), records.patient)
+                yield from (replace(each, details={"search": "cosine"}) for each in found)
         yield patient_recall(rivals, records)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
-from vlmharden import Audit, AuditContext, Measurement, NotApplicable, Options, Records
-from vlmharden_builtin.attack.search import Rows
-from vlmharden_builtin.attack.strongest import strongest
-from vlmharden_builtin.audits.attributes import age_bands
+from vlmharden import Audit, AuditContext, Measurement, NotApplicable, Options, Records, age_bands, strongest
+
+Rows = NDArray[np.int64]
 
 
 class SubgroupsOptions(Options):
@@ -17,9 +17,10 @@ class SubgroupsOptions(Options):
 
 
 class Subgroups(Audit):
-    """The strongest output attacker's Recall@1 by sex, age, view, site, year and finding."""
+    """The strongest attacker's Recall@1 by sex, age, view, site, year and finding."""
 
     name = "subgroups"
+    attacks = True
     options: SubgroupsOptions
 
     def run(self, context: AuditContext) -> Iterator[Measurement]:
@@ -27,7 +28,7 @@ class Subgroups(Audit):
         divisions = list(_divisions(records))
         if not divisions:
             raise NotApplicable("the cohort has no attributes and no labels")
-        hits = strongest(context).random_pool(context.gate_pool, seed).recall(1)
+        hits = strongest(context).hits
         generator, suppressed = np.random.default_rng(seed), 0
         for by, groups in divisions:
             shown = _publishable(groups, records.patient, least, generator)

@@ -1,6 +1,7 @@
 """What the model is still good for."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,8 @@ from pydantic import Field
 from vlmharden import Audit, AuditContext, Measurement, NotApplicable, Options, Side, auroc, unit
 from vlmharden_builtin.audits.probe import fitted_probe, label_columns, labels_with_cases
 
-Scores = tuple[Sequence[str], NDArray[np.float64]]
+Scores = tuple[Sequence[str], NDArray[np.float64], str | None]
+"""The labels scored, rows x labels, and the `Evidence.basis` if there is one."""
 Scorer = Callable[[AuditContext, Sequence[str]], Scores]
 
 
@@ -20,7 +22,7 @@ class UtilityOptions(Options):
 
 
 class Utility(Audit):
-    """AUROC of the findings: by a linear probe, zero-shot, and of the reports against the prompts."""
+    """How well the findings are still told: by a linear probe, by the prompts, and from the reports."""
 
     name = "utility"
     options: UtilityOptions
@@ -39,36 +41,68 @@ class Utility(Audit):
         declared = context.settings.prompts.declared(records.label_names)
         kept = [name for name in usable if name in declared]
         given_up = [name for name in usable if name not in declared]
+        image, threat = context.test.image, context.settings.gate.threat
+        handed_out = threat if image.head else "outputs"
         tasks: list[tuple[str, Scorer, list[str]]] = [
-            ("probe-auroc", _probe, usable),
-            ("zero-shot-auroc", partial(_against_prompts, context.test.image), kept),
+            ("probe-auroc", partial(_probe, handed_out), usable),
+            ("zero-shot-auroc", partial(_against_prompts, image), kept),
+            ("positive-prompt-auroc", _against_positives, kept),
             ("text-auroc", partial(_against_prompts, context.test.text), kept),
-            ("undeclared-zero-shot-auroc", partial(_against_prompts, context.test.image), given_up),
+            ("undeclared-zero-shot-auroc", partial(_against_prompts, image), given_up),
         ]
         for metric, scorer, wanted in (task for task in tasks if task[2]):
             try:
-                names, scores = scorer(context, wanted)
+                names, scores, basis = scorer(context, wanted)
             except NotApplicable as reason:
                 context.note(f"{metric} was not measured: {reason}.")
                 continue
             labels = label_columns(records, names)
-            basis = context.test.image.identity if scorer is _probe else None
             yield auroc(metric, scores, labels, records.patient, basis=basis)
             for i, name in enumerate(names):
                 yield auroc(
                     metric, scores[:, [i]], labels[:, [i]], records.patient, {"label": name}, basis=basis
                 )
+        with suppress(NotApplicable):  # The reasons have been noted above.
+            if kept:
+                yield _top1(context, declared)
+        with suppress(NotApplicable):
+            other = "outputs" if handed_out == "weights" else "weights"
+            names, scores, basis = _probe(other, context, usable)
+            labels = label_columns(records, names)
+            yield auroc("probe-auroc", scores, labels, records.patient, {"input": other}, basis=basis)
 
 
-def _probe(context: AuditContext, names: Sequence[str]) -> Scores:
-    probe = fitted_probe(context)
+def _probe(threat: str, context: AuditContext, names: Sequence[str]) -> Scores:
+    """On what that threat hands out: the embeddings, or the backbone's features."""
+    image, on_backbone = context.test.image, threat == "weights"
+    vectors = image.features if on_backbone else image.embeddings
+    probe = fitted_probe(context, on_backbone=on_backbone)
     if not (shared := [name for name in names if name in probe.names]):
         raise NotApplicable("the training rows have cases of none of these labels")
-    return shared, probe.logits(context.test.image.embeddings)[
-        :, [probe.names.index(name) for name in shared]
-    ]
+    logits = probe.logits(vectors)[:, [probe.names.index(name) for name in shared]]
+    return shared, logits, image.backbone_identity if on_backbone else image.identity
+
+
+def _top1(context: AuditContext, declared: Sequence[str]) -> Measurement:
+    """Of the images with a declared finding, the share whose likeliest positive prompt is one of theirs."""
+    records = context.test.records
+    names, scores, _ = _against_positives(context, declared)
+    absent = np.zeros(len(records), bool)
+    has = np.stack(
+        [label_columns(records, [n])[:, 0] == 1 if n in records.label_names else absent for n in names], 1
+    )
+    top, rows = scores == scores.max(1, keepdims=True), has.any(1)
+    right = (top & has).sum(1) / top.sum(1)
+    return Measurement.rate(
+        "zero-shot-top1", right[rows], records.patient[rows], chance=float(has[rows].mean())
+    )
+
+
+def _against_positives(context: AuditContext, names: Sequence[str]) -> Scores:
+    positive = unit(context.embed_texts(context.settings.prompts.of(names)[0]))
+    return names, (unit(context.test.image.embeddings) @ positive.T).double().cpu().numpy(), None
 
 
 def _against_prompts(side: Side, context: AuditContext, names: Sequence[str]) -> Scores:
     positive, negative = (unit(context.embed_texts(texts)) for texts in context.settings.prompts.of(names))
-    return names, (unit(side.embeddings) @ (positive - negative).T).double().cpu().numpy()
+    return names, (unit(side.embeddings) @ (positive - negative).T).double().cpu().numpy(), None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from vlmharden_builtin.families import stock
+from vlmharden import device_of, pad_tokens
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 # The weights are stored under the names of a plain BERT, whatever class wraps it.
@@ -29,7 +29,7 @@ class BertTexts(nn.Module):
 
     def forward(self, batch: list[list[int]]) -> Tensor:
         pad_id = self.bert.config.pad_token_id or 0
-        ids, mask = stock.pad(batch, pad_id, max(map(len, batch)), stock.device_of(self))
+        ids, mask = pad_tokens(batch, pad_id, max(map(len, batch)), device_of(self))
         hidden: Tensor = self.bert(input_ids=ids, attention_mask=mask).last_hidden_state
         return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True) if self.mean else hidden[:, 0]
 

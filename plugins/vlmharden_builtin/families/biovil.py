@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from vlmharden import (
+    TOKENIZER_FILES,
     BlankText,
     Checkpoint,
     Family,
@@ -19,9 +20,12 @@ from vlmharden import (
     TextTower,
     Tokens,
     Weights,
+    load_tokenizer,
     parse_json,
     read_side_files,
     read_weights,
+    token_texts,
+    tokenize_texts,
 )
 from vlmharden_builtin.families import bert, biovil_image, renaming, stock
 from vlmharden_builtin.families.renaming import Names, Part
@@ -48,7 +52,7 @@ class _BiovilFamily(Family):
                 f"CXR-BERT needs exactly one image model beside it: {BiovilT.image_file}.pt for BioViL-T, "
                 f"or {Biovil.image_file}.pt for BioViL. Put the one that it was trained with in the folder."
             )
-        files = read_side_files(folder, ["config.json", *stock.TOKENIZER_FILES, *_CODE])
+        files = read_side_files(folder, ["config.json", *TOKENIZER_FILES, *_CODE])
         text = read_weights(folder, ["model.safetensors", "pytorch_model.bin"], ships_as="model.safetensors")
         # hi-ml reads the image model with torch.load, which knows safetensors by the suffix.
         candidates = [self.image_file + suffix for suffix in _IMAGE_SUFFIXES]
@@ -94,12 +98,12 @@ class _BiovilFamily(Family):
         unused = ("cls.predictions.", *biovil_image.UNUSED)
         renaming.refuse_unused((name for name in weights.tensors if not name.startswith(unused)), image, text)
 
-        preparation = {name: files[name] for name in stock.TOKENIZER_FILES if name in files}
-        tokenizer = stock.load_tokenizer(preparation, encoder.config.vocab_size, "BertTokenizer")
+        preparation = {name: files[name] for name in TOKENIZER_FILES if name in files}
+        tokenizer = load_tokenizer(preparation, encoder.config.vocab_size, "BertTokenizer")
         limit = encoder.config.max_position_embeddings
 
         def tokenize(texts: Sequence[str]) -> list[Tokens]:
-            return stock.tokenize(tokenizer, [each.rstrip("!?.") for each in texts], limit)
+            return tokenize_texts(tokenizer, [each.rstrip("!?.") for each in texts], limit)
 
         recipe = (self.revision, version("transformers"))
         return Checkpoint(
@@ -117,7 +121,7 @@ class _BiovilFamily(Family):
                     text.tensors, recipe, config, {k: v.hex() for k, v in preparation.items()}
                 ),
                 tokenize=tokenize,
-                vocabulary=partial(stock.vocabulary, tokenizer),
+                vocabulary=partial(token_texts, tokenizer),
             ),
             weights=weights,
             files=files,

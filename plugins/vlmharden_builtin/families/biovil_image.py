@@ -7,8 +7,8 @@ import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor, nn
 
-from vlmharden import Head, Weights
-from vlmharden_builtin.families import pixels, stock
+from vlmharden import Head, Weights, device_of
+from vlmharden_builtin.families import pixels
 from vlmharden_builtin.families.renaming import Names, Part, build, filled, tensor
 
 SHORT_SIDE = 512
@@ -71,7 +71,7 @@ class _MeanOfCells(nn.Module):
         )
 
     def forward(self, batch: list[Tensor]) -> Tensor:
-        images = torch.stack(batch).to(stock.device_of(self), memory_format=torch.channels_last)
+        images = torch.stack(batch).to(device_of(self), memory_format=torch.channels_last)
         cells = self.resnet(images).last_hidden_state
         if self.temporal:
             cells = self.backbone_to_vit(cells)

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from vlmharden import Head
-from vlmharden_builtin.families import stock
+from vlmharden import Head, device_of, pad_tokens
 from vlmharden_builtin.families.transformers_layout import TransformersFamily
 
 
@@ -42,7 +41,7 @@ class PooledImages(nn.Module):
         self.encoder = encoder
 
     def forward(self, batch: list[Tensor]) -> Tensor:
-        pixels = torch.stack(batch).to(stock.device_of(self))
+        pixels = torch.stack(batch).to(device_of(self))
         pooled: Tensor = self.encoder(pixel_values=pixels).pooler_output
         return pooled.flatten(1)
 
@@ -54,6 +53,6 @@ class _PooledTexts(nn.Module):
         self.pad_id = pad_id
 
     def forward(self, batch: list[list[int]]) -> Tensor:
-        ids, mask = stock.pad(batch, self.pad_id, max(map(len, batch)), stock.device_of(self))
+        ids, mask = pad_tokens(batch, self.pad_id, max(map(len, batch)), device_of(self))
         pooled: Tensor = self.encoder(input_ids=ids, attention_mask=mask).pooler_output
         return pooled

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vlmharden import BlankText, Checkpoint, Head, Weights
+from vlmharden import BlankText, Checkpoint, Head, Weights, device_of, pad_tokens
 from vlmharden_builtin.families import stock
 from vlmharden_builtin.families.open_clip_config import CONFIG, Model, read_config
 from vlmharden_builtin.families.open_clip_image import BLOCKS
@@ -80,6 +80,6 @@ class _HighestToken(nn.Module):
         self.encoder = encoder
 
     def forward(self, batch: list[list[int]]) -> Tensor:
-        ids, _ = stock.pad(batch, 0, max(map(len, batch)), stock.device_of(self))
+        ids, _ = pad_tokens(batch, 0, max(map(len, batch)), device_of(self))
         hidden: Tensor = self.encoder(input_ids=ids).last_hidden_state
         return hidden[range(len(ids)), ids.argmax(1)]

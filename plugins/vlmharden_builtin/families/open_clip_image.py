@@ -8,8 +8,8 @@ import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor, nn
 
-from vlmharden import Head, Weights
-from vlmharden_builtin.families import pixels, stock
+from vlmharden import Head, Weights, device_of
+from vlmharden_builtin.families import pixels
 from vlmharden_builtin.families.clip import PooledImages
 from vlmharden_builtin.families.open_clip_config import Config, Model, TimmShape, unsupported
 from vlmharden_builtin.families.renaming import Names, Part, build, filled
@@ -119,5 +119,5 @@ class _TimmPooling(nn.Module):
         self.mean = mean
 
     def forward(self, batch: list[Tensor]) -> Tensor:
-        tokens: Tensor = self.encoder(torch.stack(batch).to(stock.device_of(self))).last_hidden_state
+        tokens: Tensor = self.encoder(torch.stack(batch).to(device_of(self))).last_hidden_state
         return tokens[:, 1:].mean(1) if self.mean else tokens[:, 0]

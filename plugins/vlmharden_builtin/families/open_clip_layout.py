@@ -13,6 +13,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from vlmharden import (
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
     Checkpoint,
     Companion,
     Family,
@@ -21,9 +23,12 @@ from vlmharden import (
     TextTower,
     Tokens,
     Weights,
+    load_tokenizer,
     parse_json,
     read_side_files,
     read_weights,
+    token_texts,
+    tokenize_texts,
 )
 from vlmharden_builtin.families import renaming, stock
 from vlmharden_builtin.families.open_clip_config import CONFIG, Model, read_config
@@ -65,16 +70,16 @@ class OpenClipFamily(Family):
         wanted = []
         if text.hf_model_name and not (folder / TEXT_CONFIG).is_file():
             wanted.append(Companion(text.hf_model_name, {"config.json": TEXT_CONFIG}, ("config.json",)))
-        if not any((folder / name).is_file() for name in stock.VOCABULARY_FILES):
-            files = {name: name for name in stock.TOKENIZER_FILES}
-            wanted.append(Companion(text.hf_tokenizer_name or _CLIP_TOKENIZER, files, stock.VOCABULARY_FILES))
+        if not any((folder / name).is_file() for name in VOCABULARY_FILES):
+            files = {name: name for name in TOKENIZER_FILES}
+            wanted.append(Companion(text.hf_tokenizer_name or _CLIP_TOKENIZER, files, VOCABULARY_FILES))
         return wanted
 
     def load(self, folder: Path) -> Checkpoint:
         return self.load_with(folder, {})
 
     def load_with(self, folder: Path, fetched: Mapping[str, bytes]) -> Checkpoint:
-        files = read_side_files(folder, [CONFIG, TEXT_CONFIG, *stock.TOKENIZER_FILES], fetched)
+        files = read_side_files(folder, [CONFIG, TEXT_CONFIG, *TOKENIZER_FILES], fetched)
         # A folder on the trainer's disk gives way to the files that now ship.
         text = read_config((folder / CONFIG).read_bytes()).model_cfg.text_cfg
         for key, shipped in (("hf_model_name", TEXT_CONFIG), ("hf_tokenizer_name", ".")):
@@ -108,12 +113,10 @@ class OpenClipFamily(Family):
             cleaned = [
                 _clean(each) if model.text_cfg.hf_tokenizer_name else _clean(each).lower() for each in texts
             ]
-            return stock.tokenize(tokenizer, cleaned, model.text_cfg.context_length)
+            return tokenize_texts(tokenizer, cleaned, model.text_cfg.context_length)
 
         recipe = (self.revision, version("transformers"), model.activation)
-        preparation = {
-            name: files[name].hex() for name in (TEXT_CONFIG, *stock.TOKENIZER_FILES) if name in files
-        }
+        preparation = {name: files[name].hex() for name in (TEXT_CONFIG, *TOKENIZER_FILES) if name in files}
         return Checkpoint(
             family=self,
             image=ImageTower(
@@ -131,7 +134,7 @@ class OpenClipFamily(Family):
                     text.tensors, recipe, model.text_cfg.model_dump(), preparation, version("ftfy")
                 ),
                 tokenize=tokenize,
-                vocabulary=partial(stock.vocabulary, tokenizer),
+                vocabulary=partial(token_texts, tokenizer),
             ),
             weights=weights,
             files=files,
@@ -141,12 +144,12 @@ class OpenClipFamily(Family):
         )
 
     def _tokenizer(self, model: Model, files: Mapping[str, bytes], table_size: int) -> Any:
-        chosen = {name: files[name] for name in stock.TOKENIZER_FILES if name in files}
+        chosen = {name: files[name] for name in TOKENIZER_FILES if name in files}
         if TEXT_CONFIG in files:  # Says which tokenizer it is, where the tokenizer's own config does not.
             chosen["config.json"] = files[TEXT_CONFIG]
         if model.text_cfg.hf_tokenizer_name:
-            return stock.load_tokenizer(chosen, table_size)
-        tokenizer = stock.load_tokenizer(chosen, table_size, "CLIPTokenizer")
+            return load_tokenizer(chosen, table_size)
+        tokenizer = load_tokenizer(chosen, table_size, "CLIPTokenizer")
         if len(tokenizer) != _CLIP_TOKENS:
             raise InputError(
                 f"{CONFIG} calls for CLIP's vocabulary of {_CLIP_TOKENS} tokens, but the tokenizer has "

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vlmharden import Head, InputError, Weights
-from vlmharden_builtin.families import stock
+from vlmharden import Head, InputError, Weights, loading_transformers
 
 
 class Part(NamedTuple):
@@ -96,7 +95,7 @@ def refuse_unused(names: Iterable[str], *parts: Part) -> None:
 
 def build(class_name: str, config: Mapping[str, Any], *, initialise: bool = False, **options: Any) -> Any:
     """A transformers model. Unless `initialise` is set, its weights are left for `Names.fill`."""
-    with stock.loading("configuration") as transformers:
+    with loading_transformers("configuration") as transformers:
         from transformers.initialization import no_init_weights
 
         model_class = getattr(transformers, class_name)

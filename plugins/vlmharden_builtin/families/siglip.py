@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from vlmharden import Head
-from vlmharden_builtin.families import stock
+from vlmharden import Head, device_of, pad_tokens
 from vlmharden_builtin.families.clip import PooledImages
 from vlmharden_builtin.families.transformers_layout import TransformersFamily
 
@@ -54,6 +53,10 @@ class SiglipNaFlex(Siglip):
         _, head = super().split_image_side(model)
         return _PatchGrids(model.vision_model), head
 
+    @staticmethod
+    def n_patches(grid: Tensor) -> int:
+        return grid.shape[0] * grid.shape[1]
+
     def backbone_input(self, processed: Any) -> Tensor:
         """Rows x columns x the pixels of a patch."""
         rows, columns = processed["spatial_shapes"][0].tolist()
@@ -66,7 +69,7 @@ class _PatchGrids(nn.Module):
         self.encoder = encoder
 
     def forward(self, batch: list[Tensor]) -> Tensor:
-        device = stock.device_of(self)
+        device = device_of(self)
         shapes = torch.tensor([grid.shape[:2] for grid in batch], device=device)
         patches = pad_sequence([grid.flatten(0, 1) for grid in batch], batch_first=True).to(device)
         mask = torch.arange(patches.shape[1], device=device) < shapes.prod(1, keepdim=True)
@@ -113,6 +116,6 @@ class _LastPosition(nn.Module):
         self.length = length
 
     def forward(self, batch: list[list[int]]) -> Tensor:
-        ids, _ = stock.pad(batch, self.pad_id, self.length, stock.device_of(self))
+        ids, _ = pad_tokens(batch, self.pad_id, self.length, device_of(self))
         pooled: Tensor = self.encoder(input_ids=ids).pooler_output
         return pooled

@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +11,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from vlmharden import (
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
     BlankText,
     Checkpoint,
     Family,
@@ -19,9 +21,14 @@ from vlmharden import (
     TextTower,
     Tokens,
     Weights,
+    load_image_processor,
+    load_tokenizer,
+    loading_transformers,
     parse_json,
     read_side_files,
     read_weights,
+    token_texts,
+    tokenize_texts,
 )
 from vlmharden_builtin.families import renaming, stock
 
@@ -31,6 +38,8 @@ class TransformersFamily(Family):
     """The stock class for each `model_type` in config.json."""
     text_arguments: ClassVar[str]
     """What the stock processor must be told, for the model card's example."""
+    n_patches: Callable[[Tensor], int] | None = None
+    """As in `ImageTower`."""
     revision: ClassVar[int] = 1
     """Raised whenever the family computes features in a new way, so that cached ones are not reused."""
 
@@ -59,7 +68,7 @@ class TransformersFamily(Family):
         )
 
     def load(self, folder: Path) -> Checkpoint:
-        files = read_side_files(folder, ["config.json", *stock.TOKENIZER_FILES, *stock.PROCESSOR_FILES])
+        files = read_side_files(folder, ["config.json", *TOKENIZER_FILES, *PROCESSOR_FILES])
         candidates = ["model.safetensors", "pytorch_model.bin"]
         return self.assemble(files, read_weights(folder, candidates, ships_as="model.safetensors"))
 
@@ -76,12 +85,12 @@ class TransformersFamily(Family):
             "projection_size": old.projection.out_features,
         }
         files = {**checkpoint.files, "config.json": json.dumps(config, indent=2).encode()}
-        with stock.loading("model") as transformers:
+        with loading_transformers("model") as transformers:
             model_class = getattr(transformers, self.model_classes[config["model_type"]])
             model = model_class(model_class.config_class.from_dict(json.loads(files["config.json"])))
         # The parameters themselves, which a move to another device does not leave behind.
         fresh = {k: v for k, v in model.state_dict(keep_vars=True).items() if k.startswith("text_")}
-        tokenizer = stock.load_tokenizer(files, model.config.text_config.vocab_size)
+        tokenizer = load_tokenizer(files, model.config.text_config.vocab_size)
 
         def install() -> Checkpoint:
             names = [name for name in checkpoint.weights.tensors if name.startswith("text_")]
@@ -94,14 +103,14 @@ class TransformersFamily(Family):
         config = parse_json("config.json", files["config.json"])
         class_name = self.model_classes[config["model_type"]]
         model, weights = stock.load_model(class_name, config, weights)
-        tokenizer = stock.load_tokenizer(files, model.config.text_config.vocab_size)
-        process = stock.load_image_processor(files)
+        tokenizer = load_tokenizer(files, model.config.text_config.vocab_size)
+        process = load_image_processor(files)
         limit = self.token_limit(model, tokenizer)
         image_backbone, image_head = self.split_image_side(model)
         text_backbone, text_head = self.split_text_side(model, tokenizer.pad_token_id or 0)
 
         def tokenize(texts: Sequence[str]) -> list[Tokens]:
-            return stock.tokenize(tokenizer, [self.normalise(text) for text in texts], limit)
+            return tokenize_texts(tokenizer, [self.normalise(text) for text in texts], limit)
 
         def digest(side: str, head: Head, preparation: Sequence[str]) -> str:
             tensors = {name for name in weights.tensors if name.startswith(f"{side}_model.")}
@@ -119,15 +128,16 @@ class TransformersFamily(Family):
             image=ImageTower(
                 backbone=image_backbone,
                 head=image_head,
-                digest=digest("vision", image_head, stock.PROCESSOR_FILES),
+                digest=digest("vision", image_head, PROCESSOR_FILES),
                 prepare=lambda image: self.backbone_input(process(image)),
+                n_patches=self.n_patches,
             ),
             text=TextTower(
                 backbone=text_backbone,
                 head=text_head,
-                digest=digest("text", text_head, stock.TOKENIZER_FILES),
+                digest=digest("text", text_head, TOKENIZER_FILES),
                 tokenize=tokenize,
-                vocabulary=partial(stock.vocabulary, tokenizer),
+                vocabulary=partial(token_texts, tokenizer),
             ),
             weights=weights,
             files=files,

@@ -1,70 +1,60 @@
 """The default mitigation. Noise only scrambles a space; cutting its rank removes what an attacker needs."""
 
-import math
-from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from pydantic import Field
-from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, normalize
+from PIL import Image
+from pydantic import Field, model_validator
+from torch import Tensor
+from torch.nn.functional import normalize
 
 from vlmharden import (
     DpOptions,
+    Head,
+    InputError,
     Mechanism,
     Mitigated,
     Mitigation,
     MitigationContext,
     Outline,
-    train_privately,
-    unit,
+    map_rows,
 )
-from vlmharden_builtin.mitigations.findings import Contrasts, constant_direction, findings_head
-from vlmharden_builtin.mitigations.low_rank import WIDE, row_basis
-from vlmharden_builtin.mitigations.sentences import public_sentences
+from vlmharden_builtin.mitigations.centres import Ball, private_balls, private_median
+from vlmharden_builtin.mitigations.cutting import Affine, along, cut, prompt_basis, row_basis
+from vlmharden_builtin.mitigations.findings import Contrasts
+from vlmharden_builtin.mitigations.tuning import FindingsClassifier, signal_to_noise, tune
+
+_TUNING_SHARE = 0.65
 
 
 class DpFindingsHeadOptions(DpOptions):
-    drift: float = Field(0.2, gt=0)
-    """How far noise alone would move a finding's direction, as a share of its length."""
-    blur: float | None = Field(None, ge=0)
-    """The length of a random vector added to each direction that the head reads, as a share of its own.
+    drift: float = Field(0.7, gt=0)
+    """How far noise alone may move a finding's direction on the image side, as a share of its length.
 
-    It costs text AUROC and lowers linkage. By default 1.5 for 256 or more text features, and 0 below, where
-    a random direction holds too much of the report.
+    More lowers linkage and costs zero-shot AUROC. A small cohort, or a head with under 768 inputs, gets less.
     """
+    text_drift: float = Field(1.5, gt=0)
+    """The same on the text side, where it costs text AUROC."""
 
-
-class FindingsClassifier:
-    """Scores images against the findings' directions. A row's loss involves that row and public text only."""
-
-    def __init__(self, context: MitigationContext, directions: Tensor, findings: Sequence[str]) -> None:
-        records = context.train.records
-        self.layer = nn.utils.skip_init(nn.Linear, directions.shape[1], len(findings), device=context.device)
-        self.layer.requires_grad_(False).weight.copy_(normalize(directions))
-        self.layer.bias.zero_()
-        self._images = unit(context.train.image.embeddings)
-        labels = records.labels[:, [records.label_names.index(name) for name in findings]]
-        self._labels = torch.from_numpy(labels).to(self._images)
-        # An image's cosine with a fixed direction varies by about one over the root of the width.
-        self.scale = math.sqrt(directions.shape[1]) * 2
-
-    def losses(self, rows: NDArray[np.int64]) -> Tensor:
-        index = torch.from_numpy(rows).to(self._images.device)
-        labels = self._labels.index_select(0, index)
-        logits = self.scale * self.layer(self._images.index_select(0, index))
-        return binary_cross_entropy_with_logits(logits, labels, (labels >= 0).float(), reduction="none").sum(
-            1
-        )
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, values: Any) -> Any:
+        """Settings stored by 0.1.0 may have `blur`, for which there is no equivalent."""
+        return {k: v for k, v in values.items() if k != "blur"} if isinstance(values, dict) else values
 
 
 class DpFindingsHead(Mitigation):
-    """Cuts the text head to the declared findings' directions, and tunes those by DP-SGD."""
+    """Cuts both heads to the directions of the declared findings' prompts, and tunes those by DP-SGD."""
 
     name = "dp-findings-head"
     privacy = "dp"
-    gives_up = "Free text and undeclared findings no longer work: the text side keeps only what was declared."
+    gives_up = (
+        "Free text and undeclared findings no longer work, and neither does search for similar images: "
+        "both sides keep only what was declared."
+    )
     options: DpFindingsHeadOptions
 
     def check(self, outline: Outline) -> None:
@@ -72,62 +62,145 @@ class DpFindingsHead(Mitigation):
         self.options.calibrate(self.name, outline.n_patients)
 
     def apply(self, context: MitigationContext) -> Mitigated:
-        contrasts, old = Contrasts.of(context.outline), context.checkpoint.text.head
+        contrasts, outline, train = Contrasts.of(context.outline), context.outline, context.train
+        heads = context.checkpoint.image.head, context.checkpoint.text.head
         features = context.text_features(contrasts.prompts).cpu()
-        prompts, embeddings = old.before(features).double(), old(features)
-        directions = contrasts.directions(embeddings)
-        reads = self._blurred(directions @ old.projection.weight.double(), prompts, context)
+        directions = contrasts.directions(embeddings := heads[1](features))
+        positives = normalize(embeddings.double())[contrasts.positives]
+        basis = prompt_basis(positives, directions)
+        if 2 * len(basis) > basis.shape[1]:
+            raise InputError(
+                f"The prompts would keep {len(basis)} of this model's {basis.shape[1]} dimensions. Declare "
+                "fewer in prompts.findings, or give all of them one prompts.negative."
+            )
 
-        mechanisms = []
-        if labelled := [
-            i for i, name in enumerate(contrasts.findings) if name in context.outline.label_names
-        ]:
-            mechanisms = [self.options.calibrate(self.name, context.outline.n_patients)]
-            names = [contrasts.findings[i] for i in labelled]
-            directions[labelled] = self._tuned(context, directions[labelled], names, mechanisms[0])
+        # The steps of one mechanism are shared out: to the centre, to the tuning and to the offsets.
+        whole = self.options.calibrate(self.name, outline.n_patients)
+        labelled = [i for i, name in enumerate(contrasts.findings) if name in outline.label_names]
+        n_weights = len(labelled) * sum(head.projection.in_features for head in heads)
+        strength = min(signal_to_noise(whole, outline.n_patients, n_weights), 1) if labelled else 0
+        n_tuning = int(_TUNING_SHARE * strength * whole.steps)
+        n_offsets = (whole.steps - n_tuning) // 2
+        shares = (whole.steps - n_tuning - n_offsets, n_tuning, n_offsets)
+        centring, tuning, offsetting = spent = [whole.model_copy(update={"steps": n}) for n in shares]
 
-        # Only a head without a bias uses these, but every head mitigation leaves them cached for the next.
-        sentences = context.text_features(public_sentences(context.outline, 256)).cpu()
-        constant = constant_direction(prompts, old.before(sentences).double())
-        head = findings_head(
-            old,
-            contrasts,
-            prompts=prompts,
-            reads=reads,
-            directions=directions,
-            like=embeddings,
-            constant=constant,
+        public = _public_images(context), heads[1].before(features)
+        inputs = [
+            map_rows(deepcopy(head.before).to(context.device), side.features)
+            for head, side in zip(heads, (train.image, train.text), strict=True)
+        ]
+        balls = private_balls(context, inputs, [_length(each) for each in public], centring)
+        image, text = (
+            _Side(head, rows, stand_ins, ball, along(head, basis, ball.sample()))
+            for head, rows, stand_ins, ball in zip(heads, inputs, public, balls, strict=True)
         )
-        return Mitigated(context.checkpoint.with_heads(text=head), mechanisms)
-
-    def _blurred(self, reads: Tensor, prompts: Tensor, context: MitigationContext) -> Tensor:
-        """The random vectors are blind to the prompts, so zero-shot scores stay. They are no secret."""
-        blur = 1.5 * (reads.shape[1] >= WIDE) if self.options.blur is None else self.options.blur
-        generator = torch.Generator().manual_seed(context.outline.settings.run.seed)
-        noise = torch.randn(reads.shape, generator=generator, dtype=reads.dtype)
-        span = row_basis(prompts)
-        noise = normalize(noise - noise @ span.T @ span, eps=1e-3)
-        return torch.addcmul(reads, noise, reads.norm(dim=1, keepdim=True), value=blur)
+        if tuning.steps:
+            names = [contrasts.findings[i] for i in labelled]
+            scores = [(each[labelled] @ basis.T).float() for each in (directions, positives)]
+            image, text = self._tuned(context, image, text, names, scores, strength, tuning)
+        if offsetting.steps:
+            image = _with_true_offsets(context, image, basis, offsetting)
+        image_head, text_head = _with_constants(image, text, basis)
+        hardened = context.checkpoint.with_heads(image=image_head, text=text_head)
+        return Mitigated(hardened, [mechanism for mechanism in spent if mechanism.steps])
 
     def _tuned(
-        self, context: MitigationContext, directions: Tensor, findings: Sequence[str], mechanism: Mechanism
-    ) -> Tensor:
-        classifier = FindingsClassifier(context, directions, findings)
-        # Under noise, Adam walks each weight by about its rate times the root of the steps.
-        rate = self.options.drift / math.sqrt(directions.shape[1] * mechanism.steps)
-        groups = [
-            {"params": [classifier.layer.weight], "lr": rate},
-            {"params": [classifier.layer.bias], "lr": 0.1 / math.sqrt(mechanism.steps)},
-        ]
-        with context.progress.bar("Tuning the findings", mechanism.steps) as advance:
-            train_privately(
-                [classifier.layer],
-                classifier.losses,
-                context.train.records.patient,
-                mechanism,
-                clip_norm=classifier.scale,
-                optimizer=torch.optim.Adam(groups),
-                advance=advance,
+        self,
+        context: MitigationContext,
+        image: "_Side",
+        text: "_Side",
+        findings: list[str],
+        scores: list[Tensor],
+        strength: float,
+        mechanism: Mechanism,
+    ) -> tuple["_Side", "_Side"]:
+        """`scores` combine the kept directions into each finding's contrast, and into its positive prompt."""
+        records = context.train.records
+        labels = torch.from_numpy(records.labels[:, [records.label_names.index(name) for name in findings]])
+        # The prompts' embeddings must stay as they are, so the text side changes only outside their span.
+        fixed = torch.cat([text.public, text.ball.mean[None]])
+        classifiers = [
+            FindingsClassifier(
+                side.inputs, side.ball, scores[0] @ side.kept.weight, labels, strength * drift, still
             )
-        lengths: Tensor = directions.norm(dim=1, keepdim=True)
-        return normalize(classifier.layer.weight.cpu().double()) * lengths
+            for side, drift, still in (
+                (image, self.options.drift, None),
+                (text, self.options.text_drift, fixed),
+            )
+        ]
+        tune(context, classifiers, mechanism)
+        # A finding's change goes into its contrast and its positive prompt's score alike, where it can.
+        spread = torch.linalg.pinv(torch.cat(scores), rtol=0.02) @ torch.eye(len(findings)).repeat(2, 1)
+        image, text = (
+            replace(
+                side, kept=side.kept + Affine(spread @ each.change, -spread @ each.change @ side.ball.mean)
+            )
+            for side, each in zip((image, text), classifiers, strict=True)
+        )
+        return image, text
+
+
+@dataclass(frozen=True, eq=False)
+class _Side:
+    """One head, with inputs to its projection, and what is kept of its output."""
+
+    head: Head
+    inputs: Tensor
+    """Of the training rows, and so private."""
+    public: Tensor
+    ball: Ball
+    kept: Affine
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        head = deepcopy(self.head).to(inputs.device)
+        return map_rows(lambda rows: head.after(head.projection(rows)), inputs)
+
+    def cut_off(self, inputs: Tensor, basis: Tensor) -> Tensor:
+        outputs = self.outputs(inputs)
+        return outputs - outputs @ basis.T.float() @ basis.float()
+
+
+def _with_true_offsets(
+    context: MitigationContext, image: _Side, basis: Tensor, mechanism: Mechanism
+) -> _Side:
+    """A softmax over the prompts compares their scores, so each must keep its usual level."""
+    kept, inputs = image.kept, image.inputs
+    errors = (
+        image.outputs(inputs) @ basis.T.to(inputs) - inputs @ kept.weight.T.to(inputs) - kept.bias.to(inputs)
+    )
+    offsets = private_median(context, errors, 0.4 * _length(image.outputs(image.public)), mechanism)
+    return replace(image, kept=replace(kept, bias=kept.bias + offsets))
+
+
+def _with_constants(image: _Side, text: _Side, basis: Tensor) -> tuple[Head, Head]:
+    """The cut heads. One more output stands for the usual length of all that is cut off.
+
+    So cosines keep their scale, and probabilities their meaning.
+    """
+    on_images, on_texts = image.kept, text.kept
+    has_bias = image.head.projection.bias is not None
+    if has_bias or image.ball.is_common(image.ball.mean):
+        length = _length(image.cut_off(image.public, basis))
+        on_images = on_images.beside(Affine.constant(length, len(image.ball.mean)))
+        on_images = on_images if has_bias else on_images.without_bias(image.ball.mean)
+        usual = image.cut_off(image.ball.sample(), basis).mean(0)
+        on_texts = on_texts.beside(along(text.head, usual[None] / length, text.public))
+    # The text side's is read where the prompts do not reach, since nothing of those is cut off.
+    span = row_basis(text.public)
+    if text.ball.is_common(own := text.ball.mean - text.ball.mean @ span.T @ span):
+        length = _length(text.cut_off(text.ball.sample(), basis))
+        on_texts = on_texts.beside(Affine.constant(length, len(own)).without_bias(own))
+    return cut(image.head, on_images), cut(text.head, on_texts)
+
+
+def _length(vectors: Tensor) -> float:
+    return float(vectors.norm(dim=1).mean().clamp(min=1e-30))
+
+
+def _public_images(context: MitigationContext) -> Tensor:
+    """A few random blotches, as inputs to the projection. They give its scale with no private row."""
+    tower, generator = context.checkpoint.image, np.random.default_rng(0)
+    blotches = (generator.integers(256, size=(side, side), dtype=np.uint8) for side in (3, 6, 12, 24))
+    pictures = [Image.fromarray(each).resize((256, 256), Image.Resampling.BICUBIC) for each in blotches]
+    with torch.no_grad():
+        return torch.as_tensor(tower.head.before(tower.backbone([tower.prepare(each) for each in pictures])))

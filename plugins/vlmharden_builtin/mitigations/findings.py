@@ -1,6 +1,5 @@
-"""A text head that keeps the declared findings' directions and nothing else."""
+"""The declared findings, their prompts, and the differences between prompts that a release must keep."""
 
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,10 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from vlmharden import CHEXPERT_FINDINGS, Head, InputError, Outline
-from vlmharden_builtin.mitigations.low_rank import row_basis, set_low_rank
-
-_PROMPT_WEIGHT = 10
+from vlmharden import CHEXPERT_FINDINGS, InputError, Outline
 
 
 def declared_findings(outline: Outline) -> list[str]:
@@ -32,6 +28,8 @@ class Contrasts:
 
     findings: list[str]
     prompts: list[str]
+    positives: list[int]
+    """Each finding's place among the prompts."""
     matrix: Tensor
     """Contrasts x prompts. Each row sums to zero."""
 
@@ -48,7 +46,12 @@ class Contrasts:
             raise InputError(
                 "prompts.positive and prompts.negative give the same sentence. Make them differ."
             )
-        return cls(findings, prompts, torch.cat([ups - downs, extras - downs.mean(0)]))
+        return cls(
+            findings,
+            prompts,
+            [*map(prompts.index, positive)],
+            torch.cat([ups - downs, extras - downs.mean(0)]),
+        )
 
     def directions(self, embeddings: Tensor) -> Tensor:
         """What zero-shot scoring multiplies an image by, from the prompts' embeddings."""
@@ -62,53 +65,3 @@ class Contrasts:
             name = [*self.findings, *["an extra prompt"] * len(norms)][int(norms.argmin())]
             raise InputError(f"The model reads both prompts for {name} alike. Reword them under [prompts].")
         return directions
-
-
-def findings_head(
-    head: Head,
-    contrasts: Contrasts,
-    *,
-    prompts: Tensor,
-    reads: Tensor,
-    directions: Tensor,
-    like: Tensor,
-    constant: Tensor | None = None,
-) -> Head:
-    """A copy of `head` whose projection sees only `reads`, and whose contrasts point along `directions`.
-
-    `prompts` are the prompts' inputs to the projection, and `like` their former embeddings. `constant` is a
-    direction along which every text measures about 1, and stands in for a missing bias.
-    """
-    head = deepcopy(head).cpu()
-    # In these coordinates, contrast j is one step along axis j.
-    steps = torch.linalg.pinv(contrasts.matrix @ prompts @ reads.T, rtol=1e-6).T @ reads
-    offset = _levelling(prompts @ steps.T @ directions, contrasts, directions)
-    if head.projection.bias is None:
-        if constant is not None:
-            # Folded into the other directions: alone, an attacker would amplify its variation.
-            reads = steps = steps + offset.outer(constant)
-        targets = prompts @ steps.T @ directions
-    else:
-        common, span = normalize(like.double()).mean(0), row_basis(directions)
-        targets = (prompts @ steps.T + offset) @ directions + common - common @ span.T @ span
-    set_low_rank(head.projection, reads, prompts, targets * like.norm(dim=1).mean())
-    return head
-
-
-def constant_direction(prompts: Tensor, others: Tensor) -> Tensor:
-    """A ridge regression of 1 on texts' features, in which the prompts count most."""
-    features = torch.cat([prompts * _PROMPT_WEIGHT, others])
-    ones = torch.cat([torch.full_like(prompts[:, 0], _PROMPT_WEIGHT), torch.ones_like(others[:, 0])])
-    ridge = 0.1 * others.var(0).mean() * len(others) * torch.eye(features.shape[1])
-    direction: Tensor = torch.linalg.solve(features.T @ features + ridge, features.T @ ones)
-    return direction
-
-
-def _levelling(points: Tensor, contrasts: Contrasts, directions: Tensor) -> Tensor:
-    """The shift, in steps along `directions`, that makes both ends of each contrast equally long.
-
-    Normalising the prompts then leaves their difference along its direction, so zero-shot rankings are kept.
-    """
-    middles = contrasts.matrix.abs() @ points / 2
-    shift: Tensor = -torch.linalg.pinv(directions @ directions.T, rtol=1e-9) @ (middles * directions).sum(1)
-    return shift

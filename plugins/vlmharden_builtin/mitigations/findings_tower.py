@@ -1,11 +1,17 @@
-"""For open weights, where no head helps: a new text tower that has read only public sentences."""
+"""A new text tower that has read only public sentences. The image tower stays as it is."""
+
+from copy import deepcopy
 
 import torch
 from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import normalize
 
-from vlmharden import Mitigated, Mitigation, MitigationContext, Options, Outline
-from vlmharden_builtin.mitigations.findings import Contrasts, findings_head
+from vlmharden import Head, Mitigated, Mitigation, MitigationContext, Options, Outline
+from vlmharden_builtin.mitigations.cutting import row_basis
+from vlmharden_builtin.mitigations.findings import Contrasts
 from vlmharden_builtin.mitigations.lesson import prepare_lesson
+from vlmharden_builtin.mitigations.low_rank import set_low_rank
 from vlmharden_builtin.mitigations.student import teach
 
 
@@ -53,7 +59,43 @@ class FindingsTower(Mitigation):
         installed = blank.install()
         new = installed.text
         prompts = new.head.before(new.backbone(lesson.tokens[: len(contrasts.prompts)])).double()
-        head = findings_head(
+        head = _findings_head(
             new.head, contrasts, prompts=prompts, reads=reads, directions=directions, like=embeddings
         )
         return Mitigated(installed.with_heads(text=head))
+
+
+def _findings_head(
+    head: Head,
+    contrasts: Contrasts,
+    *,
+    prompts: Tensor,
+    reads: Tensor,
+    directions: Tensor,
+    like: Tensor,
+) -> Head:
+    """A copy of `head` whose projection sees only `reads`, and whose contrasts point along `directions`.
+
+    `prompts` are the prompts' inputs to the projection, and `like` their former embeddings.
+    """
+    head = deepcopy(head).cpu()
+    # In these coordinates, contrast j is one step along axis j.
+    steps = torch.linalg.pinv(contrasts.matrix @ prompts @ reads.T, rtol=1e-6).T @ reads
+    offset = _levelling(prompts @ steps.T @ directions, contrasts, directions)
+    if head.projection.bias is None:
+        targets = prompts @ steps.T @ directions
+    else:
+        common, span = normalize(like.double()).mean(0), row_basis(directions)
+        targets = (prompts @ steps.T + offset) @ directions + common - common @ span.T @ span
+    set_low_rank(head.projection, reads, prompts, targets * like.norm(dim=1).mean())
+    return head
+
+
+def _levelling(points: Tensor, contrasts: Contrasts, directions: Tensor) -> Tensor:
+    """The shift, in steps along `directions`, that makes both ends of each contrast equally long.
+
+    Normalising the prompts then leaves their difference along its direction, so zero-shot rankings are kept.
+    """
+    middles = contrasts.matrix.abs() @ points / 2
+    shift: Tensor = -torch.linalg.pinv(directions @ directions.T, rtol=1e-9) @ (middles * directions).sum(1)
+    return shift

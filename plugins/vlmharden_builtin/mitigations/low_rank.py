@@ -10,6 +10,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from vlmharden_builtin.mitigations.cutting import row_basis
+
 WIDE = 256
 """From this many features on, a few random directions hold little of a report, and act as noise."""
 _LARGEST = 256
@@ -33,13 +35,6 @@ def set_low_rank(layer: nn.Linear, reads: Tensor, anchors: Tensor, targets: Tens
     layer.weight.data = weight.to(layer.weight)
     if layer.bias is not None:
         layer.bias.data = (targets.mean(0) - weight @ anchors.mean(0)).to(layer.bias)
-
-
-def row_basis(vectors: Tensor) -> Tensor:
-    """Orthonormal rows with the same span."""
-    _, singular, basis = torch.linalg.svd(nn.functional.normalize(vectors), full_matrices=False)
-    spanning: Tensor = basis[singular > 1e-5 * singular[0]]
-    return spanning
 
 
 def _integer_rows(reads: Tensor) -> Tensor:

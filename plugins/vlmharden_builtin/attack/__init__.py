@@ -1,1 +1,0 @@
-"""The attackers that the built-in audits share."""

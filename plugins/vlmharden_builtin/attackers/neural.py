@@ -1,0 +1,77 @@
+"""A small learned scorer, for what no linear map finds."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
+
+from vlmharden import Attacker, Options, Sample, Scorer, Whitened, World
+from vlmharden_builtin.attackers.joined import joined
+from vlmharden_builtin.attackers.refit import refitted
+
+_INPUTS, _HIDDEN, _OUTPUTS = 128, 128, 32
+_BATCH = 256
+_RATE = 1e-2
+_SCALE = 15
+
+
+class NeuralOptions(Options):
+    epochs: int = Field(40, ge=10)
+    """Passes over the known pairs."""
+
+
+class Neural(Attacker):
+    """Trains a small network for each side to match the known pairs, and fuses it with the linear maps."""
+
+    name = "neural"
+    options: NeuralOptions
+
+    def levels(self) -> Sequence[int]:
+        return (1000,)
+
+    def fit(self, world: World, known: Sample) -> Scorer:
+        def train() -> Scorer:
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():
+                torch.default_generator.manual_seed(0)
+                return _trained(known, self.options.epochs)
+
+        return world.once(
+            (self.name, self.options, known.shape[0]), lambda: world.fuse([refitted(world, known), train()])
+        )
+
+
+def _trained(known: Sample, epochs: int) -> Scorer:
+    """By CLIP's contrastive loss (arXiv 2103.00020)."""
+    sides = joined(known)
+    prepare = [_evened(side) for side in sides]
+    inputs = [each(side) for each, side in zip(prepare, sides, strict=True)]
+    networks = nn.ModuleList(
+        nn.Sequential(nn.Linear(side.shape[1], _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, _OUTPUTS))
+        for side in inputs
+    ).to(inputs[0].device)
+    optimizer = torch.optim.AdamW(networks.parameters(), lr=_RATE, weight_decay=0.1, fused=True)
+    batches = [rows for _ in range(epochs) for rows in torch.randperm(known.shape[0]).split(_BATCH)]
+    for step, rows in enumerate(batches):
+        optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - step / len(batches)))
+        images, reports = (normalize(net(side[rows])) for net, side in zip(networks, inputs, strict=True))
+        logits = _SCALE * images @ reports.T
+        own = torch.arange(len(rows), device=logits.device)
+        optimizer.zero_grad()
+        (cross_entropy(logits, own) + cross_entropy(logits.T, own)).backward()
+        optimizer.step()
+    networks.requires_grad_(False)
+
+    def scorer(sample: Sample) -> Tensor:
+        parts = zip(networks, prepare, joined(sample), strict=True)
+        images, reports = (normalize(network(each(side))) for network, each, side in parts)
+        return images @ reports.T
+
+    return scorer
+
+
+def _evened(vectors: Tensor) -> Callable[[Tensor], Tensor]:
+    side = Whitened.of(vectors)
+    transform = (side.axes * side.scale(0.3))[:, :_INPUTS]
+    return lambda given: (given - side.mean) @ transform

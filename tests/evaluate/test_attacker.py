@@ -1,0 +1,98 @@
+"""What the core hands to an attacker, and what it makes of the scores."""
+
+import numpy as np
+import pytest
+import torch
+
+from vlmharden import Attacker, PluginError, Pool, unit
+from vlmharden.evaluate.attacker import _count
+from vlmharden.evaluate.knowledge import deal, held_out_supplies, training_supply
+from vlmharden.stages.session import Session
+from vlmharden.testing import audit_context
+
+
+def attacker(fit):
+    return type("Theirs", (Attacker,), {"name": "theirs", "fit": lambda _, world, known: fit(world, known)})()
+
+
+def test_it_runs_in_nested_worlds_at_every_level():
+    seen = []
+
+    def fit(world, known):
+        seen.append(
+            (*world.images, "|", *world.reports, known.shape[0], world.unpaired()[0].allowed is not None)
+        )
+        return lambda sample: torch.zeros(sample.shape)
+
+    context = audit_context(link=0.2)
+    found = list(attacker(fit).run(context))
+    worlds = [
+        ("pixels", "|", "tf-idf"),
+        ("pixels", "embeddings", "|", "tf-idf", "embeddings"),
+        ("pixels", "embeddings", "backbone", "|", "tf-idf", "embeddings", "backbone"),
+    ]
+    levels = [
+        (known, attributes)
+        for attributes in (False, True)
+        for known in (0, 100, len(training_supply(context).spare))
+    ]
+    assert seen == [(*world, *level) for world in worlds for level in levels]
+    assert len(found) == 2 * len(seen)
+    assert all(each.value == pytest.approx(each.chance) for each in found if "attributes" not in each.params)
+
+
+def test_the_order_of_a_sample_gives_nothing_away():
+    def by_position(sample):
+        rows, columns = (torch.linspace(0, 1, size) for size in sample.shape)
+        return -(rows[:, None] - columns).abs()
+
+    found = attacker(lambda *_: by_position).attempts(audit_context(), "public", False)
+    assert max(attack.hits.mean() for attack in found) < 0.02
+
+
+@pytest.mark.parametrize(
+    "scores", [lambda s: torch.full(s.shape, torch.nan), lambda s: torch.zeros(3, 3), lambda s: None]
+)
+def test_scores_that_cannot_be_ranked_name_the_attacker(scores):
+    with pytest.raises(PluginError, match="theirs must score"):
+        list(attacker(lambda *_: scores).run(audit_context()))
+
+
+def test_dense_counts_equal_the_ranking_engines():
+    pairs = audit_context(link=0.5).test
+    records = pairs.records
+    (hand,) = deal(records, records.n_studies, seed=0)
+    scores = (
+        unit(pairs.image.embeddings[hand.rows])
+        @ unit(pairs.text.embeddings[records.first_rows[hand.studies]]).T
+    )
+    expected = pairs.rivals
+    assert np.array_equal(_count(scores, hand, records), [expected.above, expected.tied, expected.total])
+    assert 0.1 < Pool.random(expected, records.n_studies).recall(1).mean() < 0.9
+
+
+@pytest.mark.parametrize("size", [2, 70, 301])
+def test_every_image_is_scored_once_in_a_full_pool_with_its_own_report(size):
+    records = audit_context().test.records
+    hands = list(deal(records, min(size, records.n_studies), seed=1))
+    assert sorted(np.concatenate([hand.rows[hand.counted] for hand in hands])) == list(range(len(records)))
+    for hand in hands:
+        assert len(set(hand.studies)) == min(size, records.n_studies)
+        assert np.array_equal(hand.studies[hand.truth], records.study[hand.rows])
+
+
+def test_no_patient_is_both_known_and_tuned_on_or_scored():
+    context = audit_context()
+    halves = held_out_supplies(context)
+    for supply in (training_supply(context), *halves):
+        patient = supply.pairs.records.patient
+        assert not set(patient[supply.tuning]) & set(patient[supply.spare])
+    for supply in halves:
+        patient = context.test.records.patient
+        assert not set(patient[np.r_[supply.tuning, supply.spare]]) & set(patient[supply.scored])
+    assert (halves[0].scored ^ halves[1].scored).all()
+
+
+def test_a_verdict_rests_on_every_attacker_whatever_audits_are_named():
+    names = [[audit.name for audit in Session(gated, audits=["retrieval"]).audits] for gated in (False, True)]
+    assert names == [["retrieval"], ["retrieval", "realign", "refit", "neural", "self-train"]]

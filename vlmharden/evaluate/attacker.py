@@ -1,0 +1,227 @@
+"""The kind of audit that attacks: the core runs it in every world, at every level of knowledge."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vlmharden.cohort.records import Indices, Records
+from vlmharden.errors import NotApplicable, PluginError
+from vlmharden.evaluate.blocks import Access
+from vlmharden.evaluate.knowledge import (
+    Hand,
+    Supply,
+    any_training_supply,
+    attribute_cells,
+    deal,
+    held_out_supplies,
+    training_is_memorised,
+    training_supply,
+)
+from vlmharden.evaluate.worlds import USUAL_SHARPNESS, Sample, Scorer, World, match
+from vlmharden.linkage.metrics import recall
+from vlmharden.linkage.pools import Pool
+from vlmharden.linkage.ranking import Rivals
+from vlmharden.measure.audit import Audit, AuditContext
+from vlmharden.measure.measurement import Floats, Measurement
+
+_SHARPNESSES = (USUAL_SHARPNESS, 2.0, 8.0, 16.0, 0.0)
+
+
+class Attacker(Audit):
+    """An audit that tries to link images to their reports. The strongest one decides the verdict."""
+
+    attacks = True
+
+    @abstractmethod
+    def fit(self, world: World, known: Sample) -> Scorer:
+        """Learn from `known`, whose image i belongs to its report i, and return a way of scoring links.
+
+        The core corrects the scores for hubs, rules out links whose attributes differ, and ranks.
+        """
+
+    def levels(self) -> Sequence[int]:
+        """The numbers of known pairs to run with. A figure also counts at every level above its own."""
+        return (0, 100, 1000)
+
+    def run(self, context: AuditContext) -> Iterator[Measurement]:
+        with_attributes = context.settings.gate.attributes and _has_attributes(context)
+        for access in accesses(context):
+            for attributes in (False, True)[: 1 + with_attributes]:
+                for attack in self.attempts(context, access, attributes):
+                    yield from attack.measurements
+        supply = any_training_supply(context)
+        if supply is None:
+            context.note("There are too few training rows, so no pairs were known and no setting was tuned.")
+        elif len(supply.spare) < max(self.levels()):
+            context.note(f"The training rows can spare only {len(supply.spare):,} known pairs.")
+        if supply and training_is_memorised(context):
+            context.note(
+                "The model links its training pairs better than these, so they would mislead an attacker. "
+                "Attacks were also fitted on each half of these patients, and scored on the other half."
+            )
+
+    def attempts(self, context: AuditContext, access: Access, attributes: bool) -> list["Attack"]:
+        """This attacker in one world, at each of its levels."""
+        supply = any_training_supply(context) if 0 in self.levels() else training_supply(context)
+        sources: list[Sequence[Supply | None]] = [[supply]]
+        if supply and training_is_memorised(context):
+            sources.append(held_out_supplies(context))
+        return [
+            self.attack(context, access, attributes, count, supplies)
+            for supplies in sources
+            for most in [min(len(each.spare) if each else 0 for each in supplies)]
+            for count in sorted({min(level, most) for level in self.levels()})
+        ]
+
+    def attack(
+        self,
+        context: AuditContext,
+        access: Access,
+        attributes: bool,
+        known: int,
+        supplies: Sequence[Supply | None],
+    ) -> "Attack":
+        """One fit for each of `supplies`, made once however many audits and stages ask."""
+        worlds = [World(context, access, supply, attributes) for supply in supplies]
+
+        def fitted() -> Attack:
+            params: dict[str, int | str] = {"input": access, "known": known}
+            params |= {"attributes": True} if attributes else {}
+            params |= {"pairs": "held-out"} if len(supplies) > 1 else {}
+            fits = [self._fit(world, known, supply) for world, supply in zip(worlds, supplies, strict=True)]
+            return Attack(self.name, params, context, fits)
+
+        return worlds[0].once((self.name, self.options, known, attributes), fitted)
+
+    def _fit(self, world: World, known: int, supply: Supply | None) -> "_Fit":
+        scorer = self.fit(world, world.known(known))
+
+        def checked(sample: Sample) -> Tensor:
+            scores = scorer(sample)
+            # NaN would outscore nothing, and so look like privacy.
+            if not (isinstance(scores, Tensor) and scores.shape == sample.shape and scores.sum().isfinite()):
+                raise PluginError(
+                    f"The attacker {self.name} must score images x reports with finite numbers."
+                )
+            return scores.detach().float()
+
+        return _Fit(world, checked, world.sharpest(checked, _SHARPNESSES), supply.scored if supply else None)
+
+
+@dataclass(frozen=True, eq=False)
+class _Fit:
+    world: World
+    scorer: Scorer
+    sharpness: float
+    scored: NDArray[np.bool_] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Attack:
+    """One attacker, fitted in one world at one level of knowledge."""
+
+    attacker: str
+    params: dict[str, int | str]
+    _context: AuditContext
+    _fits: Sequence[_Fit]
+
+    def scores(self, rows: Indices, studies: Indices) -> Tensor:
+        """Those audited images against those studies' reports, for an attacker who holds just these."""
+        result = torch.empty(len(rows), len(studies))
+        for fit in self._fits:
+            sample, row_at, study_at = fit.world.shuffled(self._context.test, rows, studies)
+            found = fit.scorer(sample)
+            found = match(
+                found, fit.sharpness, None if sample.allowed is None else sample.allowed.to(found.device)
+            )
+            own = np.arange(len(rows)) if fit.scored is None else np.flatnonzero(fit.scored[rows])
+            result[own] = found.cpu()[row_at[own]].index_select(1, torch.from_numpy(study_at))
+        return result
+
+    def odds(self, rows: Indices, studies: Indices) -> Tensor:
+        """`scores` as log-probabilities, which can be added up over several images."""
+        return replace(
+            self, _fits=[replace(fit, sharpness=fit.sharpness or USUAL_SHARPNESS) for fit in self._fits]
+        ).scores(rows, studies)
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        """Recall@1 in the gate's pool and, with labels, in the quarter of it with the nearest findings."""
+        return self._ranked[0]
+
+    @property
+    def hits(self) -> Floats:
+        """Each audited image's chance that its own report comes first in the gate's pool."""
+        return self._ranked[1]
+
+    @cached_property
+    def _ranked(self) -> tuple[list[Measurement], Floats]:
+        context, records = self._context, self._context.test.records
+        counts = np.empty((3, len(records), len(records.label_names) + 1), np.int32)
+        for hand in deal(records, context.gate_pool, context.settings.run.seed):
+            counts[:, hand.rows[hand.counted]] = _count(self.scores(hand.rows, hand.studies), hand, records)
+        rivals = Rivals(counts[0], counts[1], counts[2], np.arange(0), np.arange(0))
+        pools = {"": Pool.random(rivals, context.gate_pool)}
+        if records.label_names:
+            pools["hard-"] = Pool.nearest(rivals, context.settings.gate.hard_pool(records.n_studies))
+        found = [recall(pool, records.patient, prefix=key, params=self.params) for key, pool in pools.items()]
+        return found, pools[""].recall(1)
+
+
+def accesses(context: AuditContext) -> list[Access]:
+    """The worlds of this audit. Bare embeddings have no images, reports or weights behind them."""
+    image = context.test.image
+    floor: list[Access] = ["public"] if image.public else []
+    return [*floor, "outputs", "weights"] if image.head else [*floor, "outputs"]
+
+
+def shown_worlds(context: AuditContext) -> list[Access]:
+    """The one with no release, if there is one, and last the model's under the gate's threat."""
+    found = accesses(context)
+    threat: Access = context.settings.gate.threat
+    return [*(each for each in found if each == "public"), threat if threat in found else "outputs"]
+
+
+def _has_attributes(context: AuditContext) -> bool:
+    return context.once("has attributes", lambda: attribute_cells(context.test.records) is not None)
+
+
+def strongest(
+    context: AuditContext, access: Access | None = None, *, attributes: bool = False, known: int | None = None
+) -> Attack:
+    """The attack that links most, of any attacker, with at most `known` pairs.
+
+    `access` names the world, by default the model's under the gate's threat.
+    """
+    access = access or shown_worlds(context)[-1]
+    attacks: list[Attack] = []
+    for attacker in context.attackers:
+        with suppress(NotApplicable):
+            attacks += attacker.attempts(context, access, attributes)
+    if not (attacks := [each for each in attacks if known is None or int(each.params["known"]) <= known]):
+        raise NotApplicable("no attacker could run")
+    return max(attacks, key=lambda attack: attack.hits.mean())
+
+
+def _count(scores: Tensor, hand: Hand, records: Records) -> NDArray[np.int32]:
+    """The rivals above and level with each counted image's own report, and all, by distance of labels."""
+    scores, truth = scores[np.flatnonzero(hand.counted)], torch.from_numpy(hand.truth[hand.counted])[:, None]
+    first = records.first_rows[hand.studies]
+    own = scores.gather(1, truth)
+    tied = scores == own
+    if records.texts is not None:  # Equal reports tie, whatever rounding did to their scores.
+        text = torch.from_numpy(np.unique(records.texts[first], return_inverse=True)[1])
+        tied |= (text == text[truth]) & scores.isfinite() & ((scores - own).abs() < 1e-3)
+    signs = torch.from_numpy(records.labels[first] == 1).float() * 2 - 1
+    ring = (signs.shape[1] - signs[truth[:, 0]] @ signs.T).long() >> 1
+    masks = torch.stack([(scores > own) & ~tied, tied, torch.ones_like(tied)]).int()
+    counts = masks.new_zeros(3, len(ring), signs.shape[1] + 1).scatter_add_(2, ring.expand_as(masks), masks)
+    counts[1:, :, 0] -= 1  # An image's own report is no rival.
+    return counts.numpy()

@@ -1,0 +1,159 @@
+"""The blocks of features that make up each world."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlmharden.cohort.records import Indices
+from vlmharden.evaluate.knowledge import any_training_supply
+from vlmharden.evaluate.linear import principal_axes
+from vlmharden.linkage.vectors import RowCache, unit
+from vlmharden.measure.audit import AuditContext
+from vlmharden.measure.pairs import Pairs, Side
+
+Access = Literal["public", "outputs", "weights"]
+"""What the attacker has: public tools alone, a model's embeddings too, or its weights as well."""
+
+_CORPUS_ROWS = 1500
+_CORPUS_PAIRS = 1000
+_WIDEST = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    identity: Hashable
+    """The same in every world that has this block, so that work on it is shared."""
+    read: Callable[[Pairs, Indices], Tensor]
+    """One vector for each of those rows."""
+    aligned: bool = False
+    """Whether the other side's block of the same name lies in the same space."""
+
+
+def world_blocks(context: AuditContext, side: Literal["image", "text"], access: Access) -> dict[str, Block]:
+    """Worlds are nested: each has every block of the one before it."""
+    own: Side = getattr(context.test, side)
+    other = context.test.text if side == "image" else context.test.image
+
+    def block(
+        name: str, identity: str | None, read: Callable[[Side, Indices], Tensor], aligned: bool
+    ) -> Block:
+        return Block((side, name, identity), lambda pairs, rows: read(getattr(pairs, side), rows), aligned)
+
+    def public(name: str) -> Block:
+        return block(name, None, lambda held, rows: held.public[name](rows), name in other.public)
+
+    blocks = {name: public(name) for name in own.public}
+    if side == "text" and context.test.records.texts is not None:
+        blocks["tf-idf"] = Block("tf-idf", _tfidf(context))
+    if access != "public":
+        blocks["embeddings"] = block(
+            "embeddings", own.identity, lambda held, rows: held.embeddings[rows], True
+        )
+        findings = context.settings.prompts.declared(context.test.records.label_names)
+        if findings and context.text_encoder and context.public_text:
+            blocks["findings"] = _findings(context, side, findings)
+    if access == "weights":
+        backbone = own.backbone_identity
+        blocks["backbone"] = block("backbone", backbone, lambda held, rows: held.features[rows], False)
+        if own.layers:
+            blocks["layers"] = block("layers", backbone, _layers, False)
+    return blocks
+
+
+def _findings(context: AuditContext, side: Literal["image", "text"], names: Sequence[str]) -> Block:
+    """Each declared finding's score: of an image by the model's prompts, of a report by the public encoders.
+
+    This joins the two sides with no pairs, however badly the model's own text side reads reports.
+    """
+    prompts = context.settings.prompts.of(names)
+    identity = (
+        side,
+        "findings",
+        *((context.test.image.identity, context.test.text.identity) * (side == "image")),
+    )
+
+    def directions(encode: Callable[[Sequence[str]], Tensor]) -> Tensor:
+        positive, negative = (unit(encode(each)) for each in prompts)
+        return unit(positive - negative).T
+
+    def read(pairs: Pairs, rows: Indices) -> Tensor:
+        if side == "image":
+            return unit(pairs.image.embeddings[rows]) @ context.once(
+                identity, lambda: directions(context.embed_texts)
+            )
+        found = context.once(
+            identity, lambda: {name: directions(each) for name, each in context.public_text.items()}
+        )
+        return torch.stack([unit(pairs.text.public[name](rows)) @ each for name, each in found.items()]).sum(
+            0
+        )
+
+    return Block(identity, read, aligned=True)
+
+
+def _layers(side: Side, rows: Indices) -> Tensor:
+    assert side.layers
+    return side.layers(rows)
+
+
+def _corpus(context: AuditContext) -> list[tuple[Pairs, Indices]]:
+    """The audited and training rows on which anything that needs no pairs is fitted."""
+    first = context.test.records.first_rows
+    corpus = [(context.test, first[:: len(first) // _CORPUS_ROWS + 1])]
+    if supply := any_training_supply(context):
+        corpus.append((supply.pairs, np.r_[supply.tuning, supply.spare[:_CORPUS_PAIRS]]))
+    return corpus
+
+
+def principal(context: AuditContext, block: Block) -> Block:
+    """The same block along its leading principal axes, centred, at a mean squared length of 1."""
+
+    def fit() -> tuple[Tensor, Tensor]:
+        mean, variances, axes = principal_axes(
+            torch.cat([block.read(*each) for each in _corpus(context)]), _WIDEST
+        )
+        return mean, axes / variances.sum().sqrt().clamp(min=1e-30)
+
+    def read(pairs: Pairs, rows: Indices) -> Tensor:
+        mean, axes = context.once(("principal axes", block.identity), fit)
+        return ((block.read(pairs, rows).to(mean) - mean) @ axes).float()
+
+    identity = ("principal", block.identity)
+    return Block(identity, _remembering(context, identity, read))
+
+
+def _remembering(
+    context: AuditContext, identity: Hashable, read: Callable[[Pairs, Indices], Tensor]
+) -> Callable[[Pairs, Indices], Tensor]:
+    def remembered(pairs: Pairs, rows: Indices) -> Tensor:
+        cache = context.once((identity, pairs is context.test), lambda: RowCache(len(pairs.records)))
+        return cache.get(rows, lambda missing: read(pairs, missing))
+
+    return remembered
+
+
+def _tfidf(context: AuditContext) -> Callable[[Pairs, Indices], Tensor]:
+    """Words and pairs of words, reduced to their leading singular directions."""
+
+    def texts(pairs: Pairs, rows: Indices) -> list[str]:
+        assert pairs.records.texts is not None
+        # The added word gives a vocabulary even to reports that have none.
+        return [f"{text} report" for text in pairs.records.texts[rows]]
+
+    def fit() -> tuple[Any, Any]:
+        from sklearn.feature_extraction.text import TfidfVectorizer
+        from sklearn.utils.extmath import randomized_svd
+
+        words = TfidfVectorizer(sublinear_tf=True, ngram_range=(1, 2), token_pattern=r"\w+", dtype=np.float32)
+        counts = words.fit_transform([text for each in _corpus(context) for text in texts(*each)])
+        return words, randomized_svd(counts, min(_WIDEST, *counts.shape), n_iter=2, random_state=0)[2].T
+
+    def read(pairs: Pairs, rows: Indices) -> Tensor:
+        words, axes = context.once("tf-idf", fit)
+        return torch.from_numpy(words.transform(texts(pairs, rows)) @ axes).to(pairs.text.embeddings.device)
+
+    return _remembering(context, "tf-idf", read)

@@ -1,0 +1,148 @@
+"""What an attacker knows besides features: some true pairs, and perhaps sex, age and view."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmharden.cohort.records import Indices, Records
+from vlmharden.errors import NotApplicable
+from vlmharden.linkage.pools import Pool
+from vlmharden.measure.audit import AuditContext
+from vlmharden.measure.pairs import Pairs
+
+TUNING_STUDIES = 600
+LEAST_STUDIES = 20
+_MEMORISED_DEVIATIONS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Supply:
+    """Rows whose true pairs an attacker may use. No patient is among both sets, or among the rows scored."""
+
+    pairs: Pairs
+    tuning: Indices
+    """For choosing settings: whole studies."""
+    spare: Indices
+    """The pairs that may be known, one image of each study, in the order in which they become known."""
+    scored: NDArray[np.bool_]
+    """Which of the audited rows the resulting attack is scored on."""
+    name: str = "training"
+
+
+def training_supply(context: AuditContext) -> Supply:
+    """A third of the training studies, up to 600, are for tuning, and the rest may be known."""
+    train, seed = context.train, context.settings.run.seed
+    divided = context.once("supply", lambda: _divide(train.records, np.arange(train.records.n_studies), seed))
+    if divided is None:
+        raise NotApplicable(f"it needs at least {3 * LEAST_STUDIES} training studies, of several patients")
+    return Supply(train, *divided, np.ones(len(context.test.records), bool))
+
+
+def any_training_supply(context: AuditContext) -> Supply | None:
+    with suppress(NotApplicable):
+        return training_supply(context)
+    return None
+
+
+def held_out_supplies(context: AuditContext) -> list[Supply]:
+    """Each half of the audited patients, as the known pairs for an attack on the other half."""
+    records, seed = context.test.records, context.settings.run.seed
+    half = np.random.default_rng(seed).permutation(records.n_patients)[records.patient] % 2
+    supplies = []
+    for own in (0, 1):
+        if (divided := _divide(records, np.flatnonzero(half[records.first_rows] == own), seed)) is None:
+            raise NotApplicable(
+                "the model has memorised its training pairs, and there are too few other patients to "
+                f"fit on instead: it needs at least {6 * LEAST_STUDIES} audited studies"
+            )
+        supplies.append(Supply(context.test, *divided, half != own, f"half {own}"))
+    return supplies
+
+
+def training_is_memorised(context: AuditContext) -> bool:
+    """Whether cosine search does clearly better on training rows. Decided once, on the original model.
+
+    Such pairs teach an attacker little, since on them everything seems to work.
+    """
+
+    def gap() -> float:
+        """In standard errors over patients, at equal pool size."""
+        tuning = context.train.take(training_supply(context).tuning)
+        size = min(tuning.records.n_studies, context.test.records.n_studies)
+
+        def by_patient(pairs: Pairs) -> NDArray[np.float64]:
+            patient = pairs.records.patient
+            ranks = Pool.random(pairs.rivals, size).reciprocal_rank()
+            return np.bincount(patient, ranks) / np.bincount(patient)
+
+        seen, unseen = by_patient(tuning), by_patient(context.test)
+        error = np.sqrt(seen.var() / len(seen) + unseen.var() / len(unseen))
+        chance = np.mean(1 / np.arange(1, size + 1))
+        return float((seen.mean() - max(unseen.mean(), chance)) / max(error, 1e-9))
+
+    return context.once("memorised", gap) > _MEMORISED_DEVIATIONS
+
+
+def attribute_cells(records: Records, age_band: int = 1) -> Indices | None:
+    """By study, a code for its sex, band of age and set of views. None if the cohort has none of them.
+
+    A missing value is a value like any other: the attacker sees that it is missing.
+    """
+    given = {name: values for name, values in records.attributes.items() if (values != "").any()}
+    columns = []
+    if "sex" in given:
+        columns.append(given["sex"][records.first_rows])
+    if "age" in given:
+        columns.append(age_bands(given["age"], age_band)[records.first_rows])
+    if "view" in given:
+        views: list[set[str]] = [set() for _ in range(records.n_studies)]
+        for study, view in zip(records.study, given["view"], strict=True):
+            views[study].add(view)
+        columns.append(np.array(["|".join(sorted(each)) for each in views]))
+    if not columns:
+        return None
+    codes = [np.unique(column, return_inverse=True)[1] for column in columns]
+    return np.unique(np.stack(codes, 1), axis=0, return_inverse=True)[1]
+
+
+def age_bands(ages: NDArray[np.str_], years: int) -> NDArray[np.str_]:
+    """Each age as its band, such as `60 to 64`. Unknown ages stay ''."""
+    distinct, place = np.unique(ages, return_inverse=True)
+    starts = [int(age) // years * years if age else None for age in distinct]
+    return np.array(["" if start is None else f"{start} to {start + years - 1}" for start in starts])[place]
+
+
+@dataclass(frozen=True, eq=False)
+class Hand:
+    """One pool: some studies' reports, and all the images of those studies."""
+
+    studies: Indices
+    rows: Indices
+    truth: Indices
+    """For each of `rows`, the place of its own study in `studies`."""
+    counted: NDArray[np.bool_]
+    """Which of `rows` are scored in this pool. The others were in an earlier one."""
+
+
+def deal(records: Records, size: int, seed: int) -> Iterator[Hand]:
+    """Deals the studies at random into pools of `size`. The last is filled up from the first."""
+    order = np.random.default_rng(seed).permutation(records.n_studies)
+    place = order.argsort()[records.study]
+    for start in range(0, len(order), size):
+        truth = (place - start) % len(order)
+        rows = np.flatnonzero(truth < size)
+        yield Hand(np.roll(order, -start)[:size], rows, truth[rows], place[rows] >= start)
+
+
+def _divide(records: Records, studies: Indices, seed: int) -> tuple[Indices, Indices] | None:
+    generator = np.random.default_rng(seed)
+    rows = records.first_rows[studies]
+    rows = rows[np.argsort(generator.permutation(records.n_patients)[records.patient[rows]], kind="stable")]
+    tuning = rows[: min(TUNING_STUDIES, len(rows) // 3)]
+    rest = rows[~np.isin(records.patient[rows], records.patient[tuning])]
+    if min(len(tuning), len(rest)) < LEAST_STUDIES:
+        return None
+    return np.flatnonzero(np.isin(records.study, records.study[tuning])), generator.permutation(rest)

@@ -1,0 +1,90 @@
+"""The linear algebra that attackers share: principal axes, and canonical correlation of known pairs."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+_EXACT_WIDTH = 800
+_MOST_DIRECTIONS = 128
+
+
+def principal_axes(vectors: Tensor, most: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the variances from the largest down, and their axes as columns: at most `most` of them.
+
+    In float64 up to 800 features, since a leak may sit in the tiniest direction. Directions that hold only
+    float32's own rounding are left out, though one always stays.
+    """
+    if most is not None and min(vectors.shape) > _EXACT_WIDTH:
+        mean = vectors.mean(0)
+        centred = vectors - mean
+        start = torch.randn(len(centred), 2 * most, generator=torch.Generator().manual_seed(0)).to(centred)
+        basis = torch.linalg.qr(centred.T @ torch.linalg.qr(centred @ (centred.T @ start)).Q).Q
+        _, variances, axes = principal_axes(centred @ basis, most)
+        return mean, variances.float(), basis @ axes.float()
+    mean = vectors.double().mean(0)
+    centred = vectors - mean
+    if len(centred) < centred.shape[1]:
+        _, singular, rows = torch.linalg.svd(centred, full_matrices=False)
+        variances, axes = singular.square() / len(centred), rows.T
+    else:
+        variances, axes = (each.flip(-1) for each in torch.linalg.eigh(centred.T @ centred / len(centred)))
+    count = max(int((variances[:most] > 1e-14 * vectors.square().sum(1).mean()).sum()), 1)
+    return mean, variances[:count].clamp(min=0), axes[:, :count]
+
+
+@dataclass(frozen=True, eq=False)
+class Whitened:
+    """One side of some pairs, along its own principal axes."""
+
+    mean: Tensor
+    variances: Tensor
+    axes: Tensor
+    coordinates: Tensor
+
+    @classmethod
+    def of(cls, vectors: Tensor) -> Self:
+        mean, variances, axes = principal_axes(vectors)
+        return cls(mean.float(), variances.float(), axes.float(), ((vectors - mean) @ axes).float())
+
+    def scale(self, ridge: float) -> Tensor:
+        """What evens out the axes. `ridge` is a share of the mean variance, below which they fade."""
+        return (self.variances + ridge * self.variances.sum() / len(self.axes)).clamp(min=1e-30).rsqrt()
+
+
+@dataclass(frozen=True, eq=False)
+class Cca:
+    """Canonical correlation analysis: a map of each side into one space, in which true pairs lie close."""
+
+    image_mean: Tensor
+    image_map: Tensor
+    report_mean: Tensor
+    report_map: Tensor
+
+    @classmethod
+    def fit(
+        cls, images: Tensor | Whitened, reports: Tensor | Whitened, ridges: tuple[float, float] = (1.0, 1.0)
+    ) -> Self:
+        """From true pairs, row by row. Give each side `Whitened` to try several ridges quickly."""
+        left, right = (
+            each if isinstance(each, Whitened) else Whitened.of(each) for each in (images, reports)
+        )
+        image_scale, report_scale = left.scale(ridges[0]), right.scale(ridges[1])
+        cross = (
+            (left.coordinates * image_scale).T @ (right.coordinates * report_scale) / len(left.coordinates)
+        )
+        u, correlations, v = torch.linalg.svd(cross, full_matrices=False)
+        # The weights of a Gaussian likelihood ratio, held back where a correlation nears 1.
+        weights = (correlations / (1.02 - correlations.square())).sqrt()[:_MOST_DIRECTIONS]
+        u, v = u[:, : len(weights)] * weights, v.T[:, : len(weights)] * weights
+        return cls(left.mean, left.axes * image_scale @ u, right.mean, right.axes * report_scale @ v)
+
+    def project(self, images: Tensor, reports: Tensor) -> tuple[Tensor, Tensor]:
+        return (images - self.image_mean) @ self.image_map, (reports - self.report_mean) @ self.report_map
+
+    def scores(self, images: Tensor, reports: Tensor) -> Tensor:
+        """Cosines in the common space, as images x reports."""
+        left, right = (normalize(each) for each in self.project(images, reports))
+        return left @ right.T

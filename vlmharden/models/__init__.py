@@ -1,0 +1,1 @@
+"""Towers that need no checkpoint: public encoders, and what all towers share."""

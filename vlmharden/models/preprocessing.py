@@ -1,0 +1,129 @@
+"""Tokenizers and image processors, loaded through transformers' own classes from a model's side files."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from vlmharden.checkpoint.side_files import side_files_folder
+from vlmharden.checkpoint.towers import Tokens
+from vlmharden.errors import InputError
+
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+)
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PLAIN_PROCESSORS = ("CLIPImageProcessorPil", "SiglipImageProcessorPil", "ViTImageProcessorPil")
+
+
+@contextmanager
+def loading_transformers(what: str) -> Iterator[Any]:
+    """Yields transformers, kept quiet, and turns whatever it raises on bad files into an `InputError`."""
+    import transformers
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"The checkpoint's {what} cannot be loaded: {cause}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def load_tokenizer(
+    files: Mapping[str, bytes], vocabulary_size: int, class_name: str = "AutoTokenizer"
+) -> Any:
+    # Without a vocabulary transformers builds an empty tokenizer, to which all reports read alike.
+    if not files.keys() & set(VOCABULARY_FILES):
+        raise InputError("The checkpoint has no tokenizer files. Save the tokenizer beside the model.")
+    with loading_transformers("tokenizer") as transformers, side_files_folder(files) as folder:
+        tokenizer = getattr(transformers, class_name).from_pretrained(folder, trust_remote_code=False)
+    if tokenizer.vocab_size > vocabulary_size:
+        raise InputError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens but the text tower only {vocabulary_size}. "
+            "Save the tokenizer that the model was trained with."
+        )
+    return tokenizer
+
+
+def tokenize_texts(tokenizer: Any, texts: Sequence[str], limit: int) -> list[Tokens]:
+    """Cut at `limit` whatever the tokenizer's own config says: some state no limit at all."""
+
+    def ids(batch: Sequence[str], length: int) -> list[list[int]]:
+        return tokenizer(list(batch), truncation=True, max_length=length)["input_ids"] if batch else []
+
+    whole = ids(texts, limit + 1)
+    cut = iter(ids([text for text, row in zip(texts, whole, strict=True) if len(row) > limit], limit))
+    return [Tokens(next(cut), True) if len(row) > limit else Tokens(row, False) for row in whole]
+
+
+def token_texts(tokenizer: Any) -> list[str]:
+    return [text.strip() for text in tokenizer.batch_decode([[i] for i in range(len(tokenizer))])]
+
+
+def pad_tokens(
+    batch: Sequence[list[int]], pad_id: int, length: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Ids padded on the right, and their attention mask."""
+    ids = torch.tensor([row + [pad_id] * (length - len(row)) for row in batch], device=device)
+    lengths = torch.tensor([len(row) for row in batch], device=device)
+    return ids, (torch.arange(length, device=device) < lengths[:, None]).long()
+
+
+def load_image_processor(files: Mapping[str, bytes]) -> Callable[[Image], Any]:
+    if not files.keys() & set(PROCESSOR_FILES):
+        raise InputError(
+            "The checkpoint has no preprocessor_config.json. Save the image processor beside the model."
+        )
+    with loading_transformers("image processor") as transformers, side_files_folder(files) as folder:
+        # The backend is named because pixels differ slightly when torchvision happens to be installed.
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            folder, backend="pil", trust_remote_code=False
+        )
+
+    def process(image: Image) -> Any:
+        if (size := _first_resize(processor, *image.size)) is None:
+            return processor(image.convert("RGB"), return_tensors="pt")
+        # The same pixels, but a grey radiograph is resized once and not three times, and is never copied.
+        small = image.resize(size, processor.resample)
+        return processor(small.convert("RGB"), do_resize=False, return_tensors="pt")
+
+    return process
+
+
+def _first_resize(processor: Any, width: int, height: int) -> tuple[int, int] | None:
+    """The size to which the processor scales an image before anything else, where that is certain."""
+    if type(processor).__name__ not in _PLAIN_PROCESSORS or not processor.do_resize:
+        return None
+    size = processor.size
+    if not isinstance(processor.resample, int) or size.longest_edge or size.max_height:
+        return None
+    if size.shortest_edge:
+        short = min(width, height)
+        return int(size.shortest_edge * width / short), int(size.shortest_edge * height / short)
+    return size.width, size.height
+
+
+def device_of(module: torch.nn.Module) -> torch.device:
+    return next(module.parameters()).device

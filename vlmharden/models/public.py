@@ -1,0 +1,204 @@
+"""Public encoders: the towers that anyone can bring to the images and the reports, with no release."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from PIL.Image import Image, Resampling
+from torch import Tensor, nn
+
+from vlmharden.checkpoint.checkpoint import Checkpoint, Family, load_checkpoint
+from vlmharden.checkpoint.side_files import read_side_files
+from vlmharden.checkpoint.towers import Head, ImageTower, TextTower
+from vlmharden.checkpoint.weights import Weights
+from vlmharden.errors import HubError, InputError
+from vlmharden.hub.pull import Source, fetch_model
+from vlmharden.models import preprocessing
+from vlmharden.models.preprocessing import device_of, loading_transformers
+
+PULLED = "public-encoders"
+"""The folder in which `pull` leaves them, beside the model's files."""
+_LONGEST_TEXT = 512
+_NO_HEAD = Head(cast(nn.Linear, nn.Identity()), {})
+
+
+@dataclass(frozen=True, eq=False)
+class PublicEncoder:
+    """A vision or a text model, with one tower, or a dual encoder, with two that share a space."""
+
+    source: Source
+    image: ImageTower | None
+    text: TextTower | None
+    weights: Weights
+    digest: str
+
+    @property
+    def name(self) -> str:
+        """Fit for a report: never a path."""
+        return self.source.repo_id or f"local encoder {self.digest[:8]}"
+
+
+def load_public_encoders(
+    wanted: Mapping[str, Iterable[str]], source: Source, original: Checkpoint, families: Sequence[Family]
+) -> list[PublicEncoder]:
+    """`wanted` has the Hub ids or folders for `image` and for `text`. A missing one is an error."""
+    encoders: dict[str, PublicEncoder] = {}
+    for side, names in wanted.items():
+        for name in names:
+            encoders[name] = encoder = encoders.get(name) or load_public_encoder(
+                name, source.folder, families
+            )
+            if getattr(encoder, side) is None:
+                raise InputError(f"The public encoder {name} has no {side} side. Check [public].")
+            if _is_the_source(encoder, source, original):
+                raise InputError(
+                    f"The public encoder {name} is the model under audit, or a part of it. What it links "
+                    "would count as anyone's, and hide what a release adds. Remove it from [public]."
+                )
+    return list({each.digest: each for each in encoders.values()}.values())
+
+
+def pulled_folder(model: Path, repo_id: str) -> Path:
+    return model / PULLED / repo_id.replace("/", "--")
+
+
+def load_public_encoder(name: str, model: Path, families: Sequence[Family]) -> PublicEncoder:
+    """From the copy that `pull` left in the folder `model`, if there is one."""
+    try:
+        pulled = pulled_folder(model, name)
+        source = fetch_model(str(pulled) if pulled.is_dir() else name)
+        if pulled.is_dir() and source.commit is None:
+            raise InputError(f"Its copy in {pulled} has changed. Delete that, and pull again.")
+        if any(family.recognises(source.folder) for family in families):
+            dual = load_checkpoint(source.folder, families)
+            return PublicEncoder(source, dual.image, dual.text, dual.weights, _digest(dual.weights))
+        return _by_auto_model(source)
+    except (InputError, HubError) as error:
+        raise InputError(
+            f"The public encoder {name} is not available, and no weaker attacker may stand in for it. "
+            f"`vlmharden pull` fetches it for use with no network. {error}"
+        ) from error
+
+
+def small_pixels() -> ImageTower:
+    """The simplest public encoder: brightness at 32 x 32 and colour at 8 x 8."""
+
+    def prepare(image: Image) -> Tensor:
+        small = image.resize((32, 32), Resampling.BOX).convert("YCbCr")
+        brightness, colour = np.array(small)[..., 0], np.array(small.reduce(4))[..., 1:]
+        return torch.from_numpy(np.r_[brightness.ravel(), colour.ravel()] / np.float32(255))
+
+    return ImageTower(backbone=_Stack(), head=_NO_HEAD, digest="small pixels 1", prepare=prepare)
+
+
+def _by_auto_model(source: Source) -> PublicEncoder:
+    with loading_transformers("model") as transformers:
+        model, found = transformers.AutoModel.from_pretrained(
+            source.folder, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+        )
+    # transformers fills missing tensors with random numbers. Only a pooler's are never read here.
+    missing = set(found["missing_keys"])
+    if lacking := sorted(name for name in missing if not name.startswith("pooler.")):
+        raise InputError(f"It lacks the tensor {lacking[0]}. Download it again in full.")
+    weights = Weights({name: value for name, value in model.state_dict().items() if name not in missing}, {})
+    names = ["config.json", *preprocessing.TOKENIZER_FILES, *preprocessing.PROCESSOR_FILES]
+    files, digest = read_side_files(source.folder, names), _digest(weights)
+    recipe = weights.digest((), digest, version("transformers"), {k: v.hex() for k, v in files.items()})
+
+    model = (model.get_encoder() if model.config.is_encoder_decoder else model).eval().requires_grad_(False)
+    dual = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
+    image = text = None
+    if dual or model.main_input_name == "pixel_values":
+        process = preprocessing.load_image_processor(files)
+        image = ImageTower(
+            backbone=_Images(model, dual),
+            head=_NO_HEAD,
+            digest=recipe,
+            prepare=lambda picture: process(picture)["pixel_values"][0],
+        )
+    if dual or model.main_input_name == "input_ids":
+        config = model.config.get_text_config()
+        tokenizer = preprocessing.load_tokenizer(files, config.vocab_size)
+        # RoBERTa's first two positions are reserved, and some tokenizers state no limit.
+        positions = getattr(config, "max_position_embeddings", _LONGEST_TEXT + 2) - 2
+        limit = min(tokenizer.model_max_length, positions, _LONGEST_TEXT)
+        text = TextTower(
+            backbone=_Texts(model, dual, tokenizer.pad_token_id or 0),
+            head=_NO_HEAD,
+            digest=recipe,
+            tokenize=partial(preprocessing.tokenize_texts, tokenizer, limit=limit),
+            vocabulary=partial(preprocessing.token_texts, tokenizer),
+        )
+    return PublicEncoder(source, image, text, weights, digest)
+
+
+class _Stack(nn.Module):
+    def forward(self, batch: list[Tensor]) -> Tensor:
+        return torch.stack(batch)
+
+
+class _Images(nn.Module):
+    """A dual encoder's embedding, a convolution's mean, or a transformer's first token beside its mean."""
+
+    def __init__(self, model: Any, dual: bool) -> None:
+        super().__init__()
+        self.model, self.dual = model, dual
+
+    def forward(self, batch: list[Tensor]) -> Tensor:
+        pixels = torch.stack(batch).to(device_of(self))
+        if self.dual:
+            return cast(Tensor, self.model.get_image_features(pixel_values=pixels).pooler_output)
+        hidden: Tensor = self.model(pixel_values=pixels).last_hidden_state
+        return hidden.mean((2, 3)) if hidden.dim() == 4 else torch.cat([hidden[:, 0], hidden.mean(1)], 1)
+
+
+class _Texts(nn.Module):
+    """A dual encoder's embedding, or the mean of the tokens."""
+
+    def __init__(self, model: Any, dual: bool, pad_id: int) -> None:
+        super().__init__()
+        self.model, self.dual, self.pad_id = model, dual, pad_id
+
+    def forward(self, batch: list[list[int]]) -> Tensor:
+        ids, mask = preprocessing.pad_tokens(batch, self.pad_id, max(map(len, batch)), device_of(self))
+        if self.dual:
+            return cast(
+                Tensor, self.model.get_text_features(input_ids=ids, attention_mask=mask).pooler_output
+            )
+        hidden: Tensor = self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+        return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def _digest(weights: Weights) -> str:
+    return weights.digest(weights.tensors)
+
+
+def _is_the_source(encoder: PublicEncoder, source: Source, original: Checkpoint) -> bool:
+    """By id, or by weights under any names and in any dtype.
+
+    A model may be built on a frozen backbone from the Hub, which stays public. The same backbone in a
+    folder cannot be told from one that was cut out of the model.
+    """
+    if source.repo_id and source.repo_id.lower() == (encoder.source.repo_id or "").lower():
+        return True
+    own, theirs = _matrices(encoder.weights), _matrices(original.weights)
+    on_the_hub = encoder.source.commit is not None and encoder.source.public is not False
+    return _all_among(own, theirs) and (not on_the_hub or _all_among(theirs, own))
+
+
+def _matrices(weights: Weights) -> list[tuple[int, Tensor]]:
+    """Each weight matrix's size and first values."""
+    matrices = (each for each in weights.tensors.values() if each.dim() > 1 and each.is_floating_point())
+    return [(each.numel(), each.flatten()[:256].float()) for each in matrices]
+
+
+def _all_among(some: Sequence[tuple[int, Tensor]], others: Sequence[tuple[int, Tensor]]) -> bool:
+    return all(
+        any(size == other and torch.allclose(start, like, rtol=2**-7, atol=1e-6) for other, like in others)
+        for size, start in some
+    )
