@@ -41,6 +41,20 @@ os.environ.update(
 )
 
 
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # Each worker has a core, and most tensors here are too small to share.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a slow fixture share a worker: those that need the demo, and otherwise each file's."""
+    items.sort(key=lambda item: "demo" not in item.fixturenames)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("demo" if "demo" in item.fixturenames else item.path.stem))
+
+
 def pytest_unconfigure():
     _HUB.close()
     _HOME.cleanup()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import vlmharden
 import vlmharden.testing
+from vlmharden.registry import Registry
 
 ROOT = Path(__file__).parent.parent
 
@@ -53,3 +54,14 @@ assert CliRunner().invoke(main, ["--version"]).exit_code == 0
 print(*{"torch", "numpy", "pydantic"} & set(sys.modules))
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
+
+
+def test_the_gate_and_the_report_name_no_plugin():
+    words = {"attributes", "table"}  # Also a parameter of any attacker's figures, and a kind of block.
+    for path in [*(ROOT / "vlmharden/gate").glob("*.py"), *(ROOT / "vlmharden/report").glob("*.py")]:
+        constants = {
+            node.value
+            for node in ast.walk(ast.parse(path.read_text("utf-8")))
+            if isinstance(node, ast.Constant)
+        }
+        assert not constants & Registry().classes.keys() - words, path.name

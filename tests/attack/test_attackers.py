@@ -286,7 +286,7 @@ def test_too_few_patients_to_cross_fit_on_is_not_blamed_on_the_training_rows():
     few = audit_context(link=0.0).test.take(np.arange(60))
     notes = []
     with pytest.raises(NotApplicable, match=r"memorised .* 120 audited studies"):
-        list(Refit(known=[20]).run(replace(context, test=few, note=notes.append)))
+        list(Refit(known=[20]).run(replace(context, test=few, note=notes.append, memory={})))
     assert notes == []
 
 

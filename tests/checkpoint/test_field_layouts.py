@@ -100,7 +100,7 @@ def test_release_runs_through_with_every_mitigation(family, mitigation, folders,
         quiet=True,
     )
     assert report.source.family == family
-    assert {figure.stage for figure in report.measurements} == {"before", "after"}
+    assert {figure.stage for figure in report.measurements} == {"no_release", "before", "after"}
     assert report.source.loading_code in (tmp_path / "model" / "README.md").read_text()
     assert not [name for name in report.files if name.endswith((".bin", ".pt"))]
     before, after = (load(folder) for folder in (folders[family], tmp_path / "model"))

@@ -1,10 +1,12 @@
 """What the core hands to an attacker, and what it makes of the scores."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from vlmharden import Attacker, PluginError, Pool, unit
+from vlmharden import Attacker, NotApplicable, PluginError, Pool, strongest, unit
 from vlmharden.evaluate.attacker import _count
 from vlmharden.evaluate.knowledge import deal, held_out_supplies, training_supply
 from vlmharden.stages.session import Session
@@ -56,6 +58,44 @@ def test_the_order_of_a_sample_gives_nothing_away():
 def test_scores_that_cannot_be_ranked_name_the_attacker(scores):
     with pytest.raises(PluginError, match="theirs must score"):
         list(attacker(lambda *_: scores).run(audit_context()))
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_fusing_does_not_hide_scores_that_are_not_finite(value):
+    def fit(world, _known):
+        return world.fuse([lambda sample: torch.rand(sample.shape).fill_diagonal_(value)])
+
+    with pytest.raises(ValueError, match="must be finite"):
+        list(attacker(fit).run(audit_context()))
+
+
+def test_to_decline_one_world_spares_no_other():
+    def fit(world, _known):
+        if not world.aligned:
+            raise NotApplicable("it needs a shared space")
+        return lambda sample: unit(sample.images["embeddings"]) @ unit(sample.reports["embeddings"]).T
+
+    found = list(attacker(fit).run(audit_context(link=1.0)))
+    assert {each.params["input"] for each in found} == {"outputs", "weights"}
+    assert min(each.value for each in found) > 0.9
+
+
+def test_the_prompts_join_the_sides_when_the_text_head_reads_nothing():
+    """The public encoder reads reports in a space of its own, and the audited cohort has no labels."""
+    context = audit_context(link=0.0)
+    turn = torch.linalg.qr(torch.randn(32, 32, generator=torch.Generator().manual_seed(0))).Q
+
+    def with_reader(pairs, **changes):
+        public = {"reader": lambda rows: pairs.image.features[rows] @ turn}
+        return replace(
+            pairs, text=replace(pairs.text, public=public), records=replace(pairs.records, **changes)
+        )
+
+    bare = with_reader(context.test, labels=context.test.records.labels[:, :0], label_names=())
+    public_text = {"reader": lambda texts: context.embed_texts(texts) @ turn}
+    context = replace(context, test=bare, training=with_reader(context.train), public_text=public_text)
+    assert strongest(context, "public", known=0).hits.mean() < 0.05
+    assert strongest(context, "outputs", known=0).hits.mean() > 0.9
 
 
 def test_dense_counts_equal_the_ranking_engines():

@@ -26,7 +26,9 @@ def filled(root, count, width):
     keys = np.array([key_of(str(number).encode()) for number in range(count)], KEY)
     seen_as, vectors = keys[[0, 0, *range(2, count)]], rng.standard_normal((count, width), np.float32)
     for rows in np.array_split(rng.permutation(count), 20):
-        cache.add(make_entries(keys[rows], seen_as[rows], rows.astype("f4"), vectors[rows]))
+        cache.add(
+            make_entries(keys[rows], seen_as[rows], rows.astype("f4"), vectors[rows], vectors[rows, :1])
+        )
     return cache, keys, vectors
 
 

@@ -19,7 +19,7 @@ def keys(numbers):
 
 def entries(numbers, width=4):
     vectors = np.repeat(np.array(numbers, "f4")[:, None], width, 1)
-    return make_entries(keys(numbers), keys(numbers), np.zeros(len(numbers), "f4"), vectors)
+    return make_entries(keys(numbers), keys(numbers), np.zeros(len(numbers), "f4"), vectors, vectors[:, :1])
 
 
 def stored(root, numbers):

@@ -115,6 +115,21 @@ CASES = {
     "an absolute limit holds as well": (SOUND, {"max_recall": 0.3}, FAIL),
     "and includes the floor": (attacker(1000, 0.3, 0.8, 0.01), {"max_recall": 0.2}, FAIL),
     "and the attributes": (SOUND + attacker(1000, 0.6, 0.9, 0.6, attributes=True), {"max_recall": 0.5}, FAIL),
+    "at the highest level of all": (
+        SOUND + attacker(1000, 0.3, 0.9, 0.35, attributes=True) + attacker(3000, 0.7, 0.9, 0.7),
+        {"max_recall": 0.5},
+        FAIL,
+    ),
+    "a noisy level hides no other": (
+        attacker(0, 0.001, 0.04, 0.014) + attacker(1000, 0.3, 0.345, 0.3),
+        {"max_recall": 0.4},
+        UNDECIDED,
+    ),
+    "an attacker that links all in every world": (
+        NO_PAIRS + attacker(1000, 0.3, 0.8, 0.7) + attacker(1000, 1, 1, 1, name="cheat"),
+        {},
+        UNDECIDED,
+    ),
     "a strict limit stays strict": (attacker(1000, 0.1, 0.9, 0.13), {"min_reduction": 0.99}, FAIL),
 }
 

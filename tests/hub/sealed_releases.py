@@ -15,6 +15,7 @@ def sha256(data):
 
 def release_files(model=MODEL, verdict="pass", weights="fail", source="lab/clip", card=CARD, **fields):
     report = {
+        "schema": 2,
         "verdict": verdict,
         "verdicts": {"outputs": verdict or "fail", "weights": weights},
         "privacy": {"epsilon": 0.34},

@@ -42,9 +42,7 @@ def test_the_gate_comes_before_the_weights_and_visibility_last(hub, cli, folder,
 def test_needs_a_pass_under_weights_and_says_how(hub, cli, folder, weights, options):
     result = cli("push", write(folder, release_files(weights=weights)), REPO, "--public", *options)
     assert result.exit_code == 2
-    assert (
-        "--mitigation dp-findings-head --mitigation findings-tower --set gate.threat=weights" in result.stderr
-    )
+    assert "--set gate.threat=weights" in result.stderr
     assert hub.requests == []
 
 

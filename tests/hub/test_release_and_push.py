@@ -26,8 +26,7 @@ def release(cli, clip_folder, unlinked_table, tmp_path):
     [
         (["--public"], "Add --push-to"),
         (["--push-to", "tester/new", "--gated"], "Add --public"),
-        (["--push-to", "tester/new", "--public"], "findings-tower --set gate.threat=weights"),
-        (["--push-to", "tester/new", "--public", *WEIGHTS, "--audit", "retrieval"], "--audit refit"),
+        (["--push-to", "tester/new", "--public"], "--set gate.threat=weights"),
         (["--push-to", REPO, "--public", *WEIGHTS], "did not pass under the `weights` threat"),
         (["--push-to", "stranger/new", "--public", *WEIGHTS], "cannot write"),
     ],

@@ -131,3 +131,14 @@ def test_nan_is_never_ranked():
     image[2, 1] = torch.nan
     with pytest.raises(ValueError, match="not finite"):
         _ = tiny.pairs(tiny.records(range(5)), image, torch.randn(5, 4)).rivals
+
+
+def test_ranking_on_several_threads_gives_the_same_counts():
+    queries, reports = torch.randn(2, 2500, 8, generator=torch.Generator().manual_seed(0))
+    scores, threads = queries.double() @ reports.double().T, torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        rivals = ranking.count_rivals(queries, reports, np.arange(2500))
+    finally:
+        torch.set_num_threads(threads)
+    assert np.abs(rivals.above[:, 0] - (scores > scores.diagonal()[:, None]).sum(1).numpy()).max() <= 1

@@ -151,7 +151,9 @@ def test_one_with_missing_tensors_or_the_wrong_side_is_refused(public_encoders, 
         loaded(clip_folder, **{"public.text_encoders": [file.parent]})
 
 
-@pytest.mark.parametrize("disguise", ["its id", "a copy", "another id", "half precision", "one tower"])
+@pytest.mark.parametrize(
+    "disguise", ["its id", "a copy", "another id", "half precision", "other heads", "one tower"]
+)
 def test_the_source_is_refused_in_any_disguise(hub, clip_folder, tmp_path, disguise):
     hub.seed("lab/source", clip_folder)
     folder = name = shutil.copytree(clip_folder, tmp_path / "other")
@@ -163,6 +165,12 @@ def test_the_source_is_refused_in_any_disguise(hub, clip_folder, tmp_path, disgu
         hub.seed(name := "lab/mirror", folder)
     elif disguise == "half precision":
         tf.CLIPModel.from_pretrained(folder).half().save_pretrained(folder)
+    elif disguise == "other heads":
+        tensors = load_file(folder / "model.safetensors")
+        save_file(
+            tensors | {"text_projection.weight": -tensors["text_projection.weight"]},
+            folder / "model.safetensors",
+        )
     elif disguise == "one tower":
         tf.CLIPVisionModel.from_pretrained(clip_folder).save_pretrained(folder)
     with pytest.raises(vlmharden.InputError, match="is the model under audit"):

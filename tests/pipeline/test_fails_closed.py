@@ -31,7 +31,10 @@ def release(clip_folder, unlinked_table, tmp_path):
             mitigations=mitigations,
             settings={**tiny.LENIENT, **(settings or {})},
             quiet=True,
-            **choices,
+            **{
+                "audits": ["retrieval", *(each.name for each in classes if issubclass(each, Audit))],
+                **choices,
+            },
         )
 
     return run
@@ -58,13 +61,13 @@ def test_a_crashed_audit_gives_no_pass_and_its_message_is_withheld(release, tmp_
 @pytest.mark.parametrize(
     "choices",
     [
-        {"audits": ["retrieval"]},
+        {"audits": ["retrieval"], "settings": {"gate.max_probe_loss": 0.5}},
         {"settings": {"cohort.labels": []}},
-        {"settings": {"hard-negatives.pool": 10_000}},
+        {"settings": {"gate.least_known": 1000}},
         {"settings": {"gate.limits": [{"audit": "retrieval", "metric": "recal@5", "max": 0.5}]}},
         {"settings": {"gate.limits": [{"audit": "retrieval", "metric": "recall@5", "max": 1}]}},
         {"settings": {"gate.limits": [{"audit": "retrieval", "metric": "recall@5", "min": 0}]}},
-        {"settings": {"refit.known": [20]}},
+        {"settings": {"gate.min_known": 1000}},
     ],
 )
 def test_a_limit_that_was_not_measured_gives_no_pass(release, choices):

@@ -79,7 +79,14 @@ def test_a_release_from_the_hub_is_pushed_in_one_commit_and_leaks_nothing(
 
 def test_the_report_has_the_documented_shape(release):
     _, report = release()
-    assert report["schema"] == 1
+    assert report["schema"] == 2
+    linkage = report["linkage"]["test"]
+    assert len(linkage["levels"]) == 3
+    for worlds in (linkage, *linkage["levels"]):
+        assert all(
+            worlds[w]["low"] <= worlds[w]["value"] <= worlds[w]["high"]
+            for w in ("no_release", "before", "after")
+        )
     assert report["privacy"]["unit"] == "patient"
     assert (report["privacy"]["epsilon"], report["privacy"]["delta"]) == (
         pytest.approx(0.34, abs=0.001),

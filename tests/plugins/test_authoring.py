@@ -55,11 +55,13 @@ def test_an_unusable_name_is_refused(cli, tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("kind", ["audit", "mitigation"])
+@pytest.mark.parametrize("kind", ["audit", "attacker", "mitigation"])
 @pytest.mark.parametrize("name", ["none", "pool", "audit", "mitigation", "top-3"])
 def test_an_awkward_name_still_loads(tmp_path, kind, name):
     [module] = vlmharden.new_plugin(name, tmp_path, kind=kind).glob("*.py")
-    assert {each.name: each.kind for each in vlmharden.list_plugins([module])}[name] == kind
+    assert {each.name: each.kind for each in vlmharden.list_plugins([module])}[name] == kind.replace(
+        "attacker", "audit"
+    )
 
 
 def test_every_core_option_has_a_meaning():

@@ -81,14 +81,14 @@ def test_the_first_screen_holds_the_whole_overview(show, ending):
 
 def test_the_pictures_put_their_marks_where_the_figures_are(show):
     page = show("pass")
-    row = page.locator("table.strips tr", has_text="Corrects the outputs first")
+    row = page.locator("table.strips tr", has_text="No known pairs").first
     zero, most = (
         centre(page.locator(".strips thead").first.get_by_text(t, exact=True))[0] for t in ("0%", "60%")
     )
     before, after = (centre(mark)[0] for mark in row.locator("circle").all())
     assert (before, after) == pytest.approx((most, zero + (most - zero) * 0.05 / 0.6), abs=1.5)
 
-    plot = page.locator(".plot").first
+    plot = page.locator(".plot").nth(1)
     x, y = centre(plot.locator(".series circle").first)
     assert x == pytest.approx(centre(plot.get_by_text("100", exact=True))[0], abs=1.5)
     assert y == pytest.approx(centre(plot.get_by_text("80%", exact=True))[1], abs=2)
@@ -98,7 +98,7 @@ def test_the_pictures_put_their_marks_where_the_figures_are(show):
         re.findall(r"h([\d.]+)", path.get_attribute("d"))
         for path in page.locator(".tiles path:last-child").all()
     ]
-    assert [sum(float(length) // 4 + 1 for length in each) for each in lines] == [600, 100, 700, 1]
+    assert [sum(float(length) // 4 + 1 for length in each) for each in lines] == [40, 600, 100]
 
 
 def test_the_page_prints_with_room_to_sign(show):

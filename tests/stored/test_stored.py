@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import vlmharden
+from hub import sealed_releases
 from vlmharden.privacy.ledger import Ledger
 from vlmharden.stages.inputs import read_inputs
 from vlmharden.stages.session import Session
@@ -40,9 +41,33 @@ def test_a_release_verifies_and_is_pushed(cli, hub):
     assert cli("verify", "tester/stored").exit_code == 0
 
 
+def test_a_pass_under_weights_of_schema_1_no_longer_goes_public(cli, hub, tmp_path):
+    old = sealed_releases.release_files(weights="pass", schema=1)
+    result = cli("push", sealed_releases.write(tmp_path, old), "tester/stored", "--public")
+    assert (result.exit_code, hub.writes()) == (2, [])
+    assert "Release again" in result.stderr
+    assert "Release again" in cli("verify", V1 / "release").stdout
+
+
+@pytest.mark.parametrize(
+    ("gate", "limit"),
+    [
+        ('threat = "weights"\nmax_weights_recall = 0.2', 0.2),
+        ('threat = "weights"\nmax_weights_recall = 0.2\nmax_recall = 0.1', 0.1),
+        ('threat = "weights"\nmax_weights_recall = false', None),
+        ("max_weights_recall = 0.2", None),
+    ],
+)
+def test_retired_settings_are_migrated(tmp_path, gate, limit):
+    (tmp_path / "old.toml").write_text(f"[gate]\n{gate}\n[dp-findings-head]\nblur = 1.5\nsteps = 9\n")
+    settings = Session(config=tmp_path / "old.toml").settings
+    assert (settings.gate.max_recall, settings.plugins["dp-findings-head"].steps) == (limit, 9)
+
+
 def test_settings_keep_their_meaning():
     settings = Session(config=V1 / "settings.toml").settings
     assert (settings.gate.min_reduction, settings.gate.max_recall) == (None, 0.6)
+    assert settings.gate.max_top1_loss is None
     assert settings.plugins["dp-findings-head"].epsilon == 0.5
 
 

@@ -129,7 +129,7 @@ auditing = together(
         multiple=True,
         metavar="NAME",
         callback=_names,
-        help="Replaces the default audits. Repeatable.",
+        help="Replaces the default audits, though a verdict always takes every attacker. Repeatable.",
     ),
     cohorts,
     click.option("--seed", type=int, help="Fixes the audits' resampling. DP noise never comes from it."),

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -44,6 +44,7 @@ class Attacker(Audit):
         """Learn from `known`, whose image i belongs to its report i, and return a way of scoring links.
 
         The core corrects the scores for hubs, rules out links whose attributes differ, and ranks.
+        Raise `NotApplicable` to pass over one world or level.
         """
 
     def levels(self) -> Sequence[int]:
@@ -72,13 +73,15 @@ class Attacker(Audit):
         supply = any_training_supply(context) if 0 in self.levels() else training_supply(context)
         sources: list[Sequence[Supply | None]] = [[supply]]
         if supply and training_is_memorised(context):
-            sources.append(held_out_supplies(context))
-        return [
-            self.attack(context, access, attributes, count, supplies)
-            for supplies in sources
-            for most in [min(len(each.spare) if each else 0 for each in supplies)]
-            for count in sorted({min(level, most) for level in self.levels()})
-        ]
+            with nullcontext() if any(self.levels()) else suppress(NotApplicable):
+                sources.append(held_out_supplies(context))
+        attacks = []
+        for supplies in sources:
+            most = min(len(each.spare) if each else 0 for each in supplies)
+            for count in sorted({min(level, most) for level in self.levels()}):
+                with suppress(NotApplicable):  # To decline one world or level must not spare the others.
+                    attacks.append(self.attack(context, access, attributes, count, supplies))
+        return attacks
 
     def attack(
         self,
@@ -105,7 +108,6 @@ class Attacker(Audit):
 
         def checked(sample: Sample) -> Tensor:
             scores = scorer(sample)
-            # NaN would outscore nothing, and so look like privacy.
             if not (isinstance(scores, Tensor) and scores.shape == sample.shape and scores.sum().isfinite()):
                 raise PluginError(
                     f"The attacker {self.name} must score images x reports with finite numbers."

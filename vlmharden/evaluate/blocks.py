@@ -53,7 +53,8 @@ def world_blocks(context: AuditContext, side: Literal["image", "text"], access: 
         blocks["embeddings"] = block(
             "embeddings", own.identity, lambda held, rows: held.embeddings[rows], True
         )
-        findings = context.settings.prompts.declared(context.test.records.label_names)
+        # A release keeps the findings of the cohort that it was trained on.
+        findings = context.settings.prompts.declared((context.training or context.test).records.label_names)
         if findings and context.text_encoder and context.public_text:
             blocks["findings"] = _findings(context, side, findings)
     if access == "weights":
@@ -69,7 +70,7 @@ def _findings(context: AuditContext, side: Literal["image", "text"], names: Sequ
 
     This joins the two sides with no pairs, however badly the model's own text side reads reports.
     """
-    prompts = context.settings.prompts.of(names)
+    (positives, negatives), extra = context.settings.prompts.of(names), context.settings.prompts.extra
     identity = (
         side,
         "findings",
@@ -77,8 +78,8 @@ def _findings(context: AuditContext, side: Literal["image", "text"], names: Sequ
     )
 
     def directions(encode: Callable[[Sequence[str]], Tensor]) -> Tensor:
-        positive, negative = (unit(encode(each)) for each in prompts)
-        return unit(positive - negative).T
+        wanted, negative = unit(encode([*positives, *extra])), unit(encode(negatives))
+        return unit(wanted - torch.cat([negative, negative.mean(0).expand(len(extra), -1)])).T
 
     def read(pairs: Pairs, rows: Indices) -> Tensor:
         if side == "image":

@@ -15,6 +15,8 @@ from vlmharden.measure.pairs import Pairs
 
 TUNING_STUDIES = 600
 LEAST_STUDIES = 20
+TRAINING_GAP = "training gap"
+"""Where an audit's memory keeps how much better cosine search does on training rows."""
 _MEMORISED_DEVIATIONS = 3
 
 
@@ -83,7 +85,7 @@ def training_is_memorised(context: AuditContext) -> bool:
         chance = np.mean(1 / np.arange(1, size + 1))
         return float((seen.mean() - max(unseen.mean(), chance)) / max(error, 1e-9))
 
-    return context.once("memorised", gap) > _MEMORISED_DEVIATIONS
+    return context.once(TRAINING_GAP, gap) > _MEMORISED_DEVIATIONS
 
 
 def attribute_cells(records: Records, age_band: int = 1) -> Indices | None:

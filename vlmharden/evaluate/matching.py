@@ -14,8 +14,10 @@ def standardise(scores: Tensor) -> Tensor:
     """Without each image's and each report's own mean, at a deviation of 1."""
     centred = scores - scores.mean(1, keepdim=True)
     centred -= centred.mean(0)
-    # What is left of constant scores is rounding, and must not be magnified.
     spread = torch.linalg.vector_norm(centred) / centred.numel() ** 0.5
+    if not spread.isfinite():  # NaN would outscore nothing, and so look like privacy.
+        raise ValueError("Scores must be finite. The core applies `sample.allowed` itself.")
+    # What is left of constant scores is rounding, and must not be magnified.
     return centred.div_(spread) if spread > 1e-6 * scores[0].abs().max() else centred.zero_()
 
 

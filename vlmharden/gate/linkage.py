@@ -13,6 +13,7 @@ from vlmharden.report.schema import Check, Counts, Stage, Threat
 
 ALWAYS_ALLOWED = 0.05
 """The share of the most that the original adds at any level, which a release may add at every level."""
+_NEARLY_ALL = 0.95
 _WORLDS: tuple[Stage, ...] = ("no_release", "before", "after")
 
 
@@ -26,15 +27,15 @@ def linkage_checks(
     if gaps := _not_measured(attacks, levels, threat, hard):
         yield rules.undecided(TITLE + where, cohort, gaps)
         return
-    yield from (
-        rules.undecided(TITLE + where, cohort, reason) for reason in _doubts(gate, attacks, levels[-1])
-    )
+    top = Level(attacks.most_known, any(level.attributes for level in levels))
+    yield from (rules.undecided(TITLE + where, cohort, reason) for reason in _doubts(gate, attacks, top))
 
     result_of = {id(result.figure): result for result in results}
-    worlds = {
-        level: [strongest([result_of[id(f)] for f in attacks.at(stage, level)]) for stage in _WORLDS]
-        for level in levels
-    }
+
+    def world(stage: Stage, level: Level) -> Result:
+        return strongest([result_of[id(figure)] for figure in attacks.at(stage, level)])
+
+    worlds = {level: [world(stage, level) for stage in _WORLDS] for level in levels}
     if gate.min_reduction is not None:
         added = [
             (before.figure.value - floor.figure.value, before.draws - floor.draws)
@@ -42,21 +43,17 @@ def linkage_checks(
         ]
         most = max(added, key=lambda each: each[0])
         # Stricter than 95%, since the best of several levels is often a little above zero by luck alone.
-        adds = np.quantile(most[1].low, 0.001) > 0
+        adds = any(np.quantile(draws.low, 0.001) > 0 for _, draws in added)
         for level, (floor, before, after) in worlds.items():
             check = adds_little(
                 f"{TITLE}{_named(level)}, {where}", floor, before, after, most, gate.min_reduction
             )
             if adds or check.outcome == "fail":
                 yield check
-        if not adds and gate.max_recall is None:
-            reason = (
-                "the original was not shown to add any linkage, which is also how a misread model looks, "
-                "so only gate.max_recall can give a pass"
-            )
-            yield rules.undecided(TITLE + where, cohort, reason)
+        if gate.max_recall is None and (reason := _nothing_to_reduce(attacks, adds)):
+            yield rules.undecided(TITLE + where, cohort, f"{reason}, so only gate.max_recall can give a pass")
     if gate.max_recall is not None:
-        yield rules.at_most(f"{TITLE}{_named(levels[-1])}, {where}", worlds[levels[-1]][2], gate.max_recall)
+        yield rules.at_most(f"{TITLE}{_named(top)}, {where}", world("after", top), gate.max_recall)
 
 
 def strongest(results: Sequence[Result]) -> Result:
@@ -96,6 +93,15 @@ def _not_measured(attacks: Attacks, levels: Sequence[Level], threat: Threat, har
         return f"gate.least_known leaves out every level: the most known pairs were {attacks.most_known:,}"
     if not all(attacks.at(stage, level) for stage in _WORLDS for level in levels):
         return "a level of knowledge was not measured in all three worlds"
+    return None
+
+
+def _nothing_to_reduce(attacks: Attacks, adds: bool) -> str | None:
+    floor = attacks.strongest("no_release", Level(attacks.most_known, False))
+    if floor and floor.value > _NEARLY_ALL:
+        return f"{floor.audit} links nearly every image with no release, which hides what any model adds"
+    if not adds:
+        return "the original was not shown to add any linkage, which is also how a misread model looks"
     return None
 
 

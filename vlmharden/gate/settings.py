@@ -87,8 +87,10 @@ class GateSettings(Options):
             return values
         values = dict(values)
         limits = [values.pop("max_weights_recall", None), values.get("max_recall")]
-        if values.get("threat") == "weights" and (given := [x for x in limits if type(x) in (int, float)]):
-            values["max_recall"] = min(given)
+        if values.get("threat") == "weights" and (
+            given := [x for x in limits if x is not None and x is not False]
+        ):
+            values["max_recall"] = min(map(float, given))
         if values.get("max_zero_shot_loss") is False:
             values.setdefault("max_top1_loss", False)
         return values

@@ -25,7 +25,7 @@ _SEALED = re.compile(re.escape(_SEAL).replace(b"%b", b"([0-9a-f]{64})") + rb"\Z"
 class Manifest(BaseModel):
     """The fields of `privacy-report.json` that publishing depends on. Later versions may add others."""
 
-    schema_version: int = Field(alias="schema")
+    schema_version: int = Field(1, alias="schema")
     verdict: str | None
     verdicts: dict[str, str]
     source_repo: str | None = Field(validation_alias=AliasPath("source", "repo_id"))

@@ -34,7 +34,6 @@ class PublicEncoder:
     source: Source
     image: ImageTower | None
     text: TextTower | None
-    weights: Weights
     digest: str
 
     @property
@@ -76,7 +75,7 @@ def load_public_encoder(name: str, model: Path, families: Sequence[Family]) -> P
             raise InputError(f"Its copy in {pulled} has changed. Delete that, and pull again.")
         if any(family.recognises(source.folder) for family in families):
             dual = load_checkpoint(source.folder, families)
-            return PublicEncoder(source, dual.image, dual.text, dual.weights, _digest(dual.weights))
+            return PublicEncoder(source, dual.image, dual.text, _digest(dual.weights))
         return _by_auto_model(source)
     except (InputError, HubError) as error:
         raise InputError(
@@ -134,7 +133,7 @@ def _by_auto_model(source: Source) -> PublicEncoder:
             tokenize=partial(preprocessing.tokenize_texts, tokenizer, limit=limit),
             vocabulary=partial(preprocessing.token_texts, tokenizer),
         )
-    return PublicEncoder(source, image, text, weights, digest)
+    return PublicEncoder(source, image, text, digest)
 
 
 class _Stack(nn.Module):
@@ -179,26 +178,27 @@ def _digest(weights: Weights) -> str:
 
 
 def _is_the_source(encoder: PublicEncoder, source: Source, original: Checkpoint) -> bool:
-    """By id, or by weights under any names and in any dtype.
+    """By id, or by the backbones' weights under any names, heads or dtype.
 
-    A model may be built on a frozen backbone from the Hub, which stays public. The same backbone in a
+    A model may be built on one frozen backbone from the Hub, which stays public. The same backbone in a
     folder cannot be told from one that was cut out of the model.
     """
     if source.repo_id and source.repo_id.lower() == (encoder.source.repo_id or "").lower():
         return True
-    own, theirs = _matrices(encoder.weights), _matrices(original.weights)
+    sides = ((encoder.image, original.image), (encoder.text, original.text))
+    same = [own is not None and _mostly_within(theirs.backbone, own.backbone) for own, theirs in sides]
     on_the_hub = encoder.source.commit is not None and encoder.source.public is not False
-    return _all_among(own, theirs) and (not on_the_hub or _all_among(theirs, own))
+    return all(same) if on_the_hub else any(same)
 
 
-def _matrices(weights: Weights) -> list[tuple[int, Tensor]]:
-    """Each weight matrix's size and first values."""
-    matrices = (each for each in weights.tensors.values() if each.dim() > 1 and each.is_floating_point())
-    return [(each.numel(), each.flatten()[:256].float()) for each in matrices]
-
-
-def _all_among(some: Sequence[tuple[int, Tensor]], others: Sequence[tuple[int, Tensor]]) -> bool:
-    return all(
-        any(size == other and torch.allclose(start, like, rtol=2**-7, atol=1e-6) for other, like in others)
-        for size, start in some
+def _mostly_within(backbone: nn.Module, other: nn.Module) -> bool:
+    """Whether `other` has over half of the backbone's weight matrices, going by their first values."""
+    own, others = (
+        [(each.numel(), each.flatten()[:256]) for each in module.parameters() if each.dim() > 1]
+        for module in (backbone, other)
     )
+    found = sum(
+        any(size == n and torch.allclose(start, like, rtol=2**-7, atol=1e-6) for n, like in others)
+        for size, start in own
+    )
+    return 2 * found > len(own)

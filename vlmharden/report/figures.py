@@ -166,8 +166,9 @@ def headline_basis(report: Report, cohort: str) -> str:
     if last := linkage.after or linkage.before:
         known = max((level.known for level in linkage.levels), default=0)
         sentence += (
-            f" The attacker has the {threat(report)}, knows {wording.plural(known, 'true pair')}, and chooses "
-            f"among {last.params['pool']:,} reports; guessing links {wording.per_thousand(last.chance or 0)}."
+            f" The attacker has the {threat(report)}, knows {wording.plural(known, 'true pair')}, and "
+            f"chooses among {last.params['pool']:,} reports; guessing links "
+            f"{wording.per_thousand(1 / int(last.params['pool']))}."
         )
         ties = wording.per_thousand(last.ties_as_hits or last.value)
         if ties != wording.per_thousand(last.value):

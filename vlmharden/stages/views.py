@@ -90,7 +90,8 @@ class Features:
                 encoded = encoder.texts(
                     tower, list(part.records.texts[rows]), f"{part.name} reports{what}", output
                 )
-            vectors = encoded.dense().to(device)
+            if not (vectors := encoded.dense().to(device)).isfinite().all():
+                raise ValueError("Features that are not finite would weaken the attackers.")
             return vectors if output == "layers" else _runner(tower.head, device)(vectors)
 
         def read(rows: Indices) -> Tensor:

@@ -17,6 +17,7 @@ from vlmharden.cohort.records import Records
 from vlmharden.cohort.settings import CHEXPERT_FINDINGS
 from vlmharden.demo.cases import sample_cases
 from vlmharden.demo.reports import write_reports
+from vlmharden.evaluate.knowledge import TRAINING_GAP
 from vlmharden.measure.audit import AuditContext
 from vlmharden.measure.pairs import Pairs, Side
 from vlmharden.settings import Settings
@@ -57,6 +58,7 @@ def audit_context(*, link: float = 0.7, settings: Settings | None = None) -> Aud
         text_encoder=_embed_texts,
         settings=settings or session.settings,
         attackers=session.attackers,
+        memory={TRAINING_GAP: 0},  # Both splits are drawn alike, whatever luck may suggest.
         gated=True,
         note=lambda _: None,
     )

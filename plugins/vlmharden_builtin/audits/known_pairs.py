@@ -1,11 +1,21 @@
 """How linkage grows with the pairs that an attacker knows, beyond the levels that the gate limits."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from pydantic import Field
 
-from vlmharden import Audit, AuditContext, Measurement, Options, shown_worlds, strongest, training_supply
+from vlmharden import (
+    Audit,
+    AuditContext,
+    Measurement,
+    NotApplicable,
+    Options,
+    shown_worlds,
+    strongest,
+    training_supply,
+)
 
 _GROWTH = 3
 
@@ -34,8 +44,9 @@ class KnownPairs(Audit):
             for count in counts:
                 attacks = [strongest(context, access, known=count)]
                 if count > highest:  # Attackers who need no pairs have been run already.
-                    learners = (each for each in context.attackers if min(each.levels()))
-                    attacks += [each.attack(context, access, False, count, [supply]) for each in learners]
+                    for learner in (each for each in context.attackers if min(each.levels())):
+                        with suppress(NotApplicable):
+                            attacks.append(learner.attack(context, access, False, count, [supply]))
                 best = max(attacks, key=lambda attack: attack.hits.mean())
                 params: dict[str, int | str] = {"pool": context.gate_pool, "input": access, "known": count}
                 yield replace(
