@@ -60,3 +60,12 @@ def backbone_calls(monkeypatch):
     make_entries = encoder.make_entries
     monkeypatch.setattr(encoder, "make_entries", lambda *a: sizes.append(len(a[0])) or make_entries(*a))
     return sizes
+
+
+@pytest.fixture
+def linear_attackers(monkeypatch):
+    """Leaves out the two slow attackers, for tests of everything around them."""
+    from vlmharden_builtin.attackers import Neural, SelfTrain
+
+    for attacker in (Neural, SelfTrain):
+        monkeypatch.setattr(attacker, "default", False)

@@ -33,6 +33,8 @@ from markdown_it import MarkdownIt
 from vlmharden.cli import main
 from vlmharden.stages.session import Session
 
+pytestmark = pytest.mark.usefixtures("linear_attackers")
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = ROOT / "plugins/example"

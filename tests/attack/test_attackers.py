@@ -175,23 +175,23 @@ def test_self_training_grows_a_few_shared_findings_into_a_whole_map():
 def test_attributes_alone_start_self_training_with_no_release():
     facts = np.random.default_rng(0).random((ROWS, WIDTH)) < 0.3
     ages = np.random.default_rng(1).integers(20, 90, ROWS).astype("U2")
-    pixels = torch.tensor(facts) + 0.1 * noise(1)
+    pixels = torch.tensor(facts) + 0.35 * noise(1)
     figures = measure(
         "self-train", noise(2), noise(3), pixels=pixels, texts=worded(facts), attributes={"age": ages}
     )
     unaided = [m.value for m in figures.all if m.params == {"pool": TEST, "input": "public", "known": 0}]
     assert unaided[0] < 0.03
-    assert figures.value(input="public", known=0, attributes=True) > 0.9
+    assert figures.value(input="public", known=0, attributes=True) > 0.8
 
 
 def test_the_curve_runs_to_all_pairs_that_can_be_spared():
-    image, text = noise(1), (noise(1) + 1.2 * noise(2)) @ turn(3)
+    image, text = noise(1), (noise(1) + 2 * noise(2)) @ turn(3)
     curve = {
         m.params["known"]: m.value
         for m in measure("known-pairs", image, text, settings={"refit.known": [30]}).all
     }
     assert list(curve) == [30, 100, 600]
-    assert curve[30] + 0.05 < curve[100] < curve[600]
+    assert curve[30] < curve[100] < curve[600] - 0.05
 
 
 def test_test_pairs_play_no_part_in_fitting():

@@ -22,6 +22,8 @@ from vlmharden.checkpoint.checkpoint import family_of
 from vlmharden.demo.cohort import write_cohort
 from vlmharden.registry import Registry
 
+pytestmark = pytest.mark.usefixtures("linear_attackers")
+
 WRITERS = {
     "biomedclip": layouts.write_biomedclip,
     "open-clip": layouts.write_open_clip,

@@ -12,6 +12,8 @@ from vlmharden.compute import product
 from vlmharden.stages.session import Session
 from vlmharden.stages.views import Features
 
+pytestmark = pytest.mark.usefixtures("linear_attackers")
+
 
 @pytest.fixture
 def embedded(clip_folder, small, tmp_path, backbone_calls):

@@ -8,8 +8,8 @@ import torch
 import transformers as tf
 from PIL import Image
 
+from vlmharden import load_image_processor
 from vlmharden.cohort.levels import Levels
-from vlmharden_builtin.families import stock
 
 PROCESSORS = {
     "clip": lambda: tf.CLIPImageProcessorPil(size={"shortest_edge": 50}, crop_size=48),
@@ -24,9 +24,7 @@ PROCESSORS = {
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_resizing_before_the_stock_processor_gives_its_own_pixels(name):
     processor, rng = PROCESSORS[name](), np.random.default_rng(0)
-    process = stock.load_image_processor(
-        {"preprocessor_config.json": json.dumps(processor.to_dict()).encode()}
-    )
+    process = load_image_processor({"preprocessor_config.json": json.dumps(processor.to_dict()).encode()})
     for number, shape in enumerate([(1528, 1272), (50, 50), (20, 31), *rng.integers(17, 400, (20, 2))]):
         image = Image.fromarray(rng.integers(0, 256, (*shape, 3), np.uint8)).convert(("L", "RGB")[number % 2])
         expected = processor(image.convert("RGB"), return_tensors="pt")["pixel_values"]

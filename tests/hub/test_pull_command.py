@@ -14,6 +14,8 @@ from vlmharden.demo.cohort import write_cohort
 from vlmharden.hub.files import weight_files
 from vlmharden.hub.pull import fetch_model
 
+pytestmark = pytest.mark.usefixtures("linear_attackers")
+
 REPO = "lab/biomedclip"
 TEXT_CONFIG = json.dumps({"model_type": "bert", **layouts.SMALL_BERT}).encode()
 
@@ -56,7 +58,10 @@ def test_field_report_21_a_pulled_folder_needs_no_network(hub, commits, cli, coh
     assert result.exit_code == 0
     assert all(commit in result.output for commit in commits)
     downloads = [request.path for request in hub.requests if "/resolve/" in request.path]
-    assert {path.split("/")[4] for path in downloads} == set(commits)
+    assert {path.split("/")[4] for path in downloads} == {
+        *commits,
+        *(hub.repo(name).find().id for name in hub.standing),
+    }
     assert not [path for path in downloads if path.endswith("/pytorch_model.bin")]
     assert not any(path.is_symlink() for path in (tmp_path / "pulled").iterdir())
 

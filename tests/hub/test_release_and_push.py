@@ -8,6 +8,8 @@ from hub.sealed_releases import RELEASE, REPO
 from vlmharden.cohort import load
 from vlmharden.stages import inputs
 
+pytestmark = pytest.mark.usefixtures("linear_attackers")
+
 WEIGHTS = ["--set", "gate.threat=weights"]
 QUICK = {**tiny.LENIENT, "gate.min_reduction": False, "dp-head.steps": 5, "dp-head.negatives": 16}
 

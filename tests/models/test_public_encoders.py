@@ -114,7 +114,7 @@ def test_training_rows_that_no_attacker_uses_are_not_embedded(demo, tmp_path):
         each.inputs for each in vlmharden.list_cache(tmp_path) if each.name.startswith("image")
     )
     assert len(public) == 2
-    assert max(public) < 2000 < 7000 < source
+    assert max(public) < 4000 < 7000 < source
 
 
 @pytest.mark.parametrize("verb", ["release", "audit", "compare"])

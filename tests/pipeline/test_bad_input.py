@@ -5,6 +5,8 @@ from PIL import Image
 
 import tiny
 
+pytestmark = pytest.mark.usefixtures("linear_attackers")
+
 
 @pytest.fixture
 def refused(cli, clip_folder, cohort_table, tmp_path, backbone_calls):

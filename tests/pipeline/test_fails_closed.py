@@ -11,6 +11,8 @@ import tiny
 import vlmharden
 from vlmharden import Audit, Measurement, Mitigated, Mitigation, PluginError
 
+pytestmark = pytest.mark.usefixtures("linear_attackers")
+
 
 class Unchanged(Mitigation):
     name = "unchanged"

@@ -7,6 +7,8 @@ import tiny
 import trees
 import vlmharden
 
+pytestmark = pytest.mark.usefixtures("linear_attackers")
+
 
 @pytest.fixture(scope="module")
 def cohorts(tmp_path_factory):

@@ -12,6 +12,8 @@ import tiny
 import vlmharden
 from vlmharden.demo.cohort import write_cohort
 
+pytestmark = pytest.mark.usefixtures("linear_attackers")
+
 QUICK = {"dp-head.steps": 5, "dp-head.negatives": 16}
 
 
@@ -127,7 +129,7 @@ def test_the_after_figures_are_those_of_the_shipped_folder(
     after = {
         (m["audit"], m["metric"], str(m["params"])): m["value"]
         for m in report["measurements"]
-        if m["stage"] == "after"
+        if m["stage"] != "before"
     }
     assert {(f.audit, f.metric, str(f.params)): f.value for f in again.measurements} == pytest.approx(after)
 

@@ -44,7 +44,17 @@ def test_a_release_names_what_it_used_and_no_path(clip_folder, cohort_table, tmp
         quiet=True,
     )
     plugins = {plugin.name: plugin for plugin in report.plugins}
-    assert list(plugins) == ["table", "clip", "retrieval", "length", "dp-findings-head"]
+    assert list(plugins) == [
+        "table",
+        "clip",
+        "retrieval",
+        "length",
+        "realign",
+        "refit",
+        "neural",
+        "self-train",
+        "dp-findings-head",
+    ]
     assert report.settings.keys() == {"run", "cohort", "prompts", "gate", *plugins}
     assert report.settings["table"]["images"] == "(a local path)"
     assert f"vlmharden {vlmharden.__version__}" in plugins["clip"].origin

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vlmharden.cohort.records import Indices
-from vlmharden.evaluate.knowledge import any_training_supply
+from vlmharden.evaluate.knowledge import UNPAIRED_STUDIES, any_training_supply
 from vlmharden.evaluate.linear import principal_axes
 from vlmharden.linkage.vectors import RowCache, unit
 from vlmharden.measure.audit import AuditContext
@@ -19,7 +19,6 @@ Access = Literal["public", "outputs", "weights"]
 """What the attacker has: public tools alone, a model's embeddings too, or its weights as well."""
 
 _CORPUS_ROWS = 1500
-_CORPUS_PAIRS = 1000
 _WIDEST = 256
 
 
@@ -106,7 +105,7 @@ def _corpus(context: AuditContext) -> list[tuple[Pairs, Indices]]:
     first = context.test.records.first_rows
     corpus = [(context.test, first[:: len(first) // _CORPUS_ROWS + 1])]
     if supply := any_training_supply(context):
-        corpus.append((supply.pairs, np.r_[supply.tuning, supply.spare[:_CORPUS_PAIRS]]))
+        corpus.append((supply.pairs, np.r_[supply.tuning, supply.spare[:UNPAIRED_STUDIES]]))
     return corpus
 
 

@@ -14,6 +14,8 @@ from vlmharden.measure.audit import AuditContext
 from vlmharden.measure.pairs import Pairs
 
 TUNING_STUDIES = 600
+UNPAIRED_STUDIES = 3000
+"""How many further training studies an attacker holds, with no pairing."""
 LEAST_STUDIES = 20
 TRAINING_GAP = "training gap"
 """Where an audit's memory keeps how much better cosine search does on training rows."""

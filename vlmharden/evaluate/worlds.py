@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vlmharden.cohort.records import Indices
 from vlmharden.evaluate.blocks import Access, Block, principal, world_blocks
-from vlmharden.evaluate.knowledge import Supply, attribute_cells, deal
+from vlmharden.evaluate.knowledge import UNPAIRED_STUDIES, Supply, attribute_cells, deal
 from vlmharden.evaluate.matching import balance, fusion_weights, reciprocal_rank, standardise
 from vlmharden.measure.audit import AuditContext
 from vlmharden.measure.pairs import Pairs
@@ -21,7 +21,8 @@ Value = TypeVar("Value")
 
 USUAL_SHARPNESS = 4.0
 """What standardised scores are multiplied by before balancing, where nothing better is known."""
-_UNPAIRED_POOLS = 2
+_AUDITED_POOLS = 2
+_POOL = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,23 +90,23 @@ class World:
         return self._context.once((key, self._supply and self._supply.name, *used), compute)
 
     def quality(
-        self, scorer: Scorer, *, sharpness: float = USUAL_SHARPNESS, attributes: bool = False
+        self, scorer: Scorer | Tensor, *, sharpness: float = USUAL_SHARPNESS, attributes: bool = False
     ) -> float:
         """The mean reciprocal rank, after balancing, on rows that are neither known nor scored.
 
-        It is for choosing among a few settings. With no training rows it is always 0.
+        It is for choosing among a few settings. Instead of a scorer it takes the scores of the last of the
+        `unpaired` pools. With no training rows it is always 0.
         """
         if self._tuning is None:
             return 0.0
         sample, truth = self._tuning
-        return reciprocal_rank(
-            match(scorer(sample), sharpness, sample.allowed if attributes else None), truth
-        )
+        scores = scorer if isinstance(scorer, Tensor) else scorer(sample)
+        return reciprocal_rank(match(scores, sharpness, sample.allowed if attributes else None), truth)
 
     def sharpest(self, scorer: Scorer, choices: Iterable[float]) -> float:
         """The sharpness at which balancing serves that scorer best."""
         scores = scorer(self._tuning[0]) if self._tuning else torch.empty(0)
-        return max(choices, key=lambda each: self.quality(lambda _: scores, sharpness=each, attributes=True))
+        return max(choices, key=lambda each: self.quality(scores, sharpness=each, attributes=True))
 
     def best(self, scorers: Iterable[Scorer]) -> Scorer:
         """The one of the highest `quality`. Ties go to the earliest."""
@@ -124,12 +125,17 @@ class World:
         return lambda sample: torch.stack([w * standardise(scorer(sample)) for w, scorer in kept]).sum(0)
 
     def unpaired(self) -> list[Sample]:
-        """A few pools of the images and reports at hand. Each image's own report is somewhere in its pool."""
-        context = self._context
-        hands = islice(
-            deal(context.test.records, context.gate_pool, context.settings.run.seed), _UNPAIRED_POOLS
-        )
-        pools = [self.shuffled(context.test, hand.rows, hand.studies)[0] for hand in hands]
+        """A few thousand of the images and reports at hand, as pools that hold each image's own report.
+
+        The last pool is the one that `quality` is judged on, if there is one.
+        """
+        context, supply = self._context, self._supply
+        hands = deal(context.test.records, context.gate_pool, context.settings.run.seed)
+        held = [(context.test, hand.rows[hand.counted]) for hand in islice(hands, _AUDITED_POOLS)]
+        if supply and supply.pairs is not context.test:
+            spare = supply.spare[:UNPAIRED_STUDIES]
+            held += [(supply.pairs, rows) for rows in np.array_split(spare, -(-len(spare) // _POOL))]
+        pools = [self.shuffled(pairs, rows, np.unique(pairs.records.study[rows]))[0] for pairs, rows in held]
         return [*pools, *([self._tuning[0]] if self._tuning else [])]
 
     def known(self, count: int) -> Sample:

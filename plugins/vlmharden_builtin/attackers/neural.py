@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from vlmharden import Attacker, Options, Sample, Scorer, Whitened, World
-from vlmharden_builtin.attackers.joined import joined
 from vlmharden_builtin.attackers.refit import refitted
 
 _INPUTS, _HIDDEN, _OUTPUTS = 128, 128, 32
+_AXES_PER_BLOCK = 96
 _BATCH = 256
 _RATE = 1e-2
 _SCALE = 15
@@ -44,7 +44,7 @@ class Neural(Attacker):
 
 def _trained(known: Sample, epochs: int) -> Scorer:
     """By CLIP's contrastive loss (arXiv 2103.00020)."""
-    sides = joined(known)
+    sides = _joined(known)
     prepare = [_evened(side) for side in sides]
     inputs = [each(side) for each, side in zip(prepare, sides, strict=True)]
     networks = nn.ModuleList(
@@ -64,11 +64,17 @@ def _trained(known: Sample, epochs: int) -> Scorer:
     networks.requires_grad_(False)
 
     def scorer(sample: Sample) -> Tensor:
-        parts = zip(networks, prepare, joined(sample), strict=True)
+        parts = zip(networks, prepare, _joined(sample), strict=True)
         images, reports = (normalize(network(each(side))) for network, each, side in parts)
         return images @ reports.T
 
     return scorer
+
+
+def _joined(sample: Sample) -> list[Tensor]:
+    """The images and the reports, each as the leading principal axes of every block, side by side."""
+    sides = (sample.principal.images, sample.principal.reports)
+    return [torch.cat([block[:, :_AXES_PER_BLOCK] for block in side.values()], 1) for side in sides]
 
 
 def _evened(vectors: Tensor) -> Callable[[Tensor], Tensor]:
