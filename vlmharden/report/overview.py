@@ -76,7 +76,9 @@ def _attacker(report: Report) -> Iterator[Point]:
     if known := max((level.known for each in report.linkage.values() for level in each.levels), default=0):
         yield Point("May already know", f"{known:,} true pairs, and learn from them.")
     if any(each.no_release for each in report.linkage.values()):
-        names = [each.repo_id or "a local model, not known to be public" for each in report.public_encoders]
+        names = [each.repo_id for each in report.public_encoders if each.repo_id]
+        if local := len(report.public_encoders) - len(names):
+            names.append(f"{wording.plural(local, 'local model')}, not known to be public")
         yield Point("Brings", f"{wording.listed(['small pixels', 'word counts', *names])}.")
     yield from assumptions(report)
 
