@@ -61,8 +61,7 @@ def test_a_gated_release_survives_a_failed_push_and_verifies(release, cli, hub, 
     monkeypatch.setattr(inputs, "load_cohort", load_with_notice)
     out = tmp_path / "out"
     hub.inject("/commit/", 500)
-    lenient = ["--set", "gate.max_weights_recall=0.9", *WEIGHTS]
-    result = release("--push-to", REPO, "--public", "--gated", "--quiet", *lenient)
+    result = release("--push-to", REPO, "--public", "--gated", "--quiet", *WEIGHTS)
     assert result.exit_code == 1
     assert "Data agreement: Read the agreement." in result.stderr
     assert f"`vlmharden push {out} {REPO} --public --gated=manual`" in result.stderr

@@ -28,7 +28,8 @@ def holds(loaded, stored):
 
 
 @pytest.mark.parametrize(
-    ("kind", "file"), [("Report", "release/report.json"), ("Comparison", "comparison.json")]
+    ("kind", "file"),
+    [("Report", "release/report.json"), ("Report", "../v2/report.json"), ("Comparison", "comparison.json")],
 )
 def test_records_open_whole(kind, file):
     loaded = getattr(vlmharden, kind).read(V1 / file)
@@ -59,9 +60,12 @@ def test_a_pass_under_weights_of_schema_1_no_longer_goes_public(cli, hub, tmp_pa
     ],
 )
 def test_retired_settings_are_migrated(tmp_path, gate, limit):
-    (tmp_path / "old.toml").write_text(f"[gate]\n{gate}\n[dp-findings-head]\nblur = 1.5\nsteps = 9\n")
+    (tmp_path / "old.toml").write_text(
+        f"[gate]\npool = 50000\n{gate}\n[dp-findings-head]\nblur = 1.5\nsteps = 9\n"
+    )
     settings = Session(config=tmp_path / "old.toml").settings
     assert (settings.gate.max_recall, settings.plugins["dp-findings-head"].steps) == (limit, 9)
+    assert settings.gate.pool == 10_000
 
 
 def test_settings_keep_their_meaning():

@@ -2,9 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from vlmharden.plugin import Options
+
+_LARGEST_POOL = 10_000
+"""Attackers score a pool as one matrix. A smaller pool only helps them."""
 
 
 def _off(value: object) -> object:
@@ -44,8 +47,8 @@ class GateSettings(Options):
 
     threat: Literal["outputs", "weights"] = "outputs"
     """Whose attack decides the verdict: someone who can query the model, or someone who holds its weights."""
-    pool: int = Field(1000, ge=2, le=10_000)
-    """The random pool in which linkage is judged, or the full pool if that is smaller."""
+    pool: Annotated[int, AfterValidator(lambda size: min(size, _LARGEST_POOL))] = Field(1000, ge=2)
+    """The random pool in which linkage is judged, cut to 10,000 and to the number of studies."""
     min_reduction: Reduction = 0.75
     """The share of the original's added linkage that must go, at every level. `false` needs `max_recall`."""
     max_recall: Share = None
