@@ -23,8 +23,6 @@ import os, pathlib, signal
 from vlmharden.cli import main
 from vlmharden.features import encoder
 
-pytestmark = pytest.mark.usefixtures("linear_attackers")
-
 encoder.SHARD_ROWS, replace, shards = 16, pathlib.Path.replace, []
 
 def dying(path, target):

@@ -143,7 +143,10 @@ def test_a_residual_head_is_replaced_by_its_best_linear_fit(model_folders):
 
 
 def test_the_tuning_is_noised_afresh_whatever_the_seed(harden, clip_folder):
-    first, second = (harden(clip_folder)[1].image.head.projection.weight for _ in range(2))
+    first, second = (
+        harden(clip_folder, **{"dp-findings-head.steps": 200})[1].image.head.projection.weight
+        for _ in range(2)
+    )
     assert not torch.equal(first, second)
 
 
@@ -213,3 +216,10 @@ def test_tuning_turns_a_poor_direction_towards_the_finding_and_spares_fixed_ones
     tune(context_of(images, clip_folder), [classifier], DpFindingsHead().options.calibrate("", 4000))
     assert normalize(start + classifier.change)[0, 0] > start[0, 0] + 0.2
     assert (classifier.change @ fixed.T).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize(("width", "common"), [(64, False), (768, True)])
+def test_a_direction_stands_in_for_a_constant_only_where_it_barely_varies(width, common):
+    ball = Ball(0.35 * torch.eye(width)[0], 1.0)
+    measured = ball.sample()[:, 0]
+    assert ball.is_common(ball.mean) == common == bool(measured.std() < measured.mean() / 6)

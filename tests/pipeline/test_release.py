@@ -125,7 +125,9 @@ def test_the_after_figures_are_those_of_the_shipped_folder(
     release, layout, model_folders, unlinked_table, tmp_path
 ):
     _, report = release(model=model_folders[layout])
-    again = vlmharden.audit(tmp_path / "out/model", unlinked_table, test_fraction=0.2, quiet=True)
+    again = vlmharden.audit(
+        tmp_path / "out/model", unlinked_table, test_fraction=0.2, settings=tiny.LENIENT, quiet=True
+    )
     after = {
         (m["audit"], m["metric"], str(m["params"])): m["value"]
         for m in report["measurements"]

@@ -15,8 +15,6 @@ SOUND = '''
 from __future__ import annotations
 from vlmharden import Audit, Measurement, Options, hookimpl
 
-pytestmark = pytest.mark.usefixtures("linear_attackers")
-
 class MineOptions(Options):
     level: float = 0.25
     """What it always finds."""

@@ -55,7 +55,7 @@ def test_a_release_names_what_it_used_and_no_path(clip_folder, cohort_table, tmp
         "self-train",
         "dp-findings-head",
     ]
-    assert report.settings.keys() == {"run", "cohort", "prompts", "gate", *plugins}
+    assert report.settings.keys() == {"run", "cohort", "prompts", "public", "gate", *plugins}
     assert report.settings["table"]["images"] == "(a local path)"
     assert f"vlmharden {vlmharden.__version__}" in plugins["clip"].origin
 

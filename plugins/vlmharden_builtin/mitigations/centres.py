@@ -21,8 +21,8 @@ class Ball:
     radius: float
 
     def is_common(self, part: Tensor) -> bool:
-        """Whether all inputs measure about the same along that part of the mean."""
-        return float(part.norm()) > 0.3 * self.radius
+        """Whether all inputs measure the same along that part of the mean, give or take a sixth."""
+        return float(part.norm()) > 6 * self.radius / math.sqrt(len(self.mean))
 
     def sample(self) -> Tensor:
         """Invented inputs that stand in for the cohort's."""
