@@ -4,7 +4,7 @@ A pool takes some rivals for certain and draws the rest without replacement, so 
 above and level with the true report are hypergeometric. Ties are broken at random.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -52,13 +52,6 @@ class Pool:
     @cached_property
     def with_ties_won(self) -> "Pool":
         return replace(self, certain_tied=np.zeros_like(self.tied), tied=np.zeros_like(self.tied))
-
-    def with_rows_of(self, other: "Pool", rows: Indices) -> "Pool":
-        """This pool, but with the counts of `other` for those queries."""
-        counts = {field.name: getattr(self, field.name).copy() for field in fields(self)[1:]}
-        for name, values in counts.items():
-            values[rows] = getattr(other, name)[rows]
-        return replace(self, **counts)
 
     def recall(self, k: int) -> Floats:
         """Each query's chance that its report is among the first `k`."""

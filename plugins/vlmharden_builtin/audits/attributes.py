@@ -14,6 +14,7 @@ from vlmharden import (
     Pairs,
     attribute_cells,
     deal,
+    shown_worlds,
     strongest,
     top_links,
     unit,
@@ -50,7 +51,7 @@ class Attributes(Audit):
         assert isinstance(claims, ConfidentLinksOptions)
         for name, (size, links) in found.items():
             params: dict[str, int | str] = {"attacker": name, "pool": size, "attributes": True}
-            if name == "strongest" and context.settings.gate.threat == "weights" and context.test.image.head:
+            if name == "strongest" and shown_worlds(context)[-1] == "weights":
                 params["input"] = "weights"
             yield Measurement.rate("recall@1", links.correct, records.patient, params=params, chance=1 / size)
             yield from precisions("precision", links, claims.links, records, params, 1 / size)

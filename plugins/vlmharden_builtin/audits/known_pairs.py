@@ -43,7 +43,7 @@ class KnownPairs(Audit):
         for access in shown_worlds(context):
             for count in counts:
                 attacks = [strongest(context, access, known=count)]
-                if count > highest:  # Attackers who need no pairs have been run already.
+                if count > highest:  # Only attackers that need pairs are fitted again.
                     for learner in (each for each in context.attackers if min(each.levels())):
                         with suppress(NotApplicable):
                             attacks.append(learner.attack(context, access, False, count, [supply]))

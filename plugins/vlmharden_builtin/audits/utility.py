@@ -8,7 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from vlmharden import Audit, AuditContext, Measurement, NotApplicable, Options, Side, auroc, unit
+from vlmharden import (
+    Audit,
+    AuditContext,
+    Measurement,
+    NotApplicable,
+    Options,
+    Side,
+    auroc,
+    shown_worlds,
+    unit,
+)
 from vlmharden_builtin.audits.probe import fitted_probe, label_columns, labels_with_cases
 
 Scores = tuple[Sequence[str], NDArray[np.float64], str | None]
@@ -41,8 +51,7 @@ class Utility(Audit):
         declared = context.settings.prompts.declared(records.label_names)
         kept = [name for name in usable if name in declared]
         given_up = [name for name in usable if name not in declared]
-        image, threat = context.test.image, context.settings.gate.threat
-        handed_out = threat if image.head else "outputs"
+        image, handed_out = context.test.image, shown_worlds(context)[-1]
         tasks: list[tuple[str, Scorer, list[str]]] = [
             ("probe-auroc", partial(_probe, handed_out), usable),
             ("zero-shot-auroc", partial(_against_prompts, image), kept),
